@@ -1,0 +1,15 @@
+# yaml-language-server: $schema=../cluster.schema.json
+# Two nodes of 8 H100, with one InfiniBand NDR port for each GPU.
+# Bandwidths are nominal, for one rank in one direction. Latencies are estimates.
+version: 1
+name: h100-2x8-ib
+nodes: 2
+ranks_per_node: 8
+backend: auto
+links:
+  nvlink: {bandwidth: 450 GB/s, latency: 2 us}
+  rail: {bandwidth: 400 Gb/s, latency: 5 us}
+kernels:
+  sms: 12
+  release_scope: {bypass: gpu, nvlink: sys, rail: sys}
+timeout: 600 s

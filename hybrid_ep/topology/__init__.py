@@ -1,0 +1,25 @@
+"""What does the cluster look like?
+
+Internal: users reach `Topology` as `hybrid_ep.Topology`. The rest is for the other rooms.
+"""
+
+from hybrid_ep.topology._backends import add_backend_name, backend_names
+from hybrid_ep.topology._kinds import load_any
+from hybrid_ep.topology._model import Model
+from hybrid_ep.topology._nodes import detect_node_sizes
+from hybrid_ep.topology._text import printable
+from hybrid_ep.topology._topology import Topology, detect
+from hybrid_ep.topology._units import format_bandwidth, format_duration
+
+__all__ = [
+    "Model",
+    "Topology",
+    "add_backend_name",
+    "backend_names",
+    "detect",
+    "detect_node_sizes",
+    "format_bandwidth",
+    "format_duration",
+    "load_any",
+    "printable",
+]
