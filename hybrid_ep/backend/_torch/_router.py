@@ -1,0 +1,92 @@
+"""Works out, from expert ids, the hops that rows take and where they end."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+
+from hybrid_ep.backend._interface import RouteSpec
+from hybrid_ep.backend._torch._hop import Hop, wanted_by
+from hybrid_ep.backend._torch._layout import Arrangement
+from hybrid_ep.plan import Cluster, Placement
+
+
+@dataclass(frozen=True)
+class Path:
+    """A routing's private state. That of a skipped call has no hops."""
+
+    hops: tuple[Hop, ...]
+    arrangement: Arrangement
+
+
+@dataclass(frozen=True)
+class Tables:
+    """For each expert, and then for the id -1: where this rank sends it, and its local id here."""
+
+    owner: torch.Tensor
+    forwarder: torch.Tensor
+    owner_in_node: torch.Tensor
+    local: torch.Tensor
+
+
+@lru_cache(maxsize=256)
+def tables(cluster: Cluster, placement: Placement, rank: int, device: torch.device) -> Tables:
+    nobody, node = cluster.ranks, cluster.nodes[cluster.node_of[rank]]
+    local = {expert: index for index, expert in enumerate(placement.experts[rank])}
+    columns = [
+        (
+            owner,
+            cluster.forwarder(rank, cluster.node_of[owner]),
+            owner if owner in node else nobody,
+            local.get(expert, -1),
+        )
+        for expert, owner in enumerate(placement.owners)
+    ]
+    columns.append((nobody, nobody, nobody, -1))
+    return Tables(*torch.tensor(columns, device=device).T.contiguous())
+
+
+class Router:
+    """One new routing, as one rank sees it. Each rank first learns every rank's `counts` for it."""
+
+    def __init__(self, cluster: Cluster, rank: int, spec: RouteSpec, ids: torch.Tensor) -> None:
+        self._cluster, self._rank, self._spec = cluster, rank, spec
+        self._tables = tables(cluster, spec.placement, rank, ids.device)
+        self.forwards = not spec.low_latency and 1 < len(cluster.nodes) < cluster.ranks
+        self._to_owners = wanted_by(ids, self._tables.owner, cluster.ranks)
+        self._first = self._to_owners
+        if self.forwards:
+            self._first = wanted_by(ids, self._tables.forwarder, cluster.ranks)
+
+    def counts(self) -> list[tuple[int, int]]:
+        """For each rank: the tokens that it gets in the first hop, and those that end there."""
+        return list(zip(self._first.sum(1).tolist(), self._to_owners.sum(1).tolist(), strict=True))
+
+    def first_hop(self, heard: list[list[int]]) -> Hop:
+        stage = "nvlink" if len(self._cluster.nodes) == 1 else "rail"
+        return Hop.to(stage, self._first, [first for first, _ in heard])
+
+    def second_hop(self, heard: list[list[int]], ids: torch.Tensor) -> Hop:
+        """The hop inside the node, for the tokens with `ids` that this rank forwards."""
+        receives = [0] * self._cluster.ranks
+        for forwarder, (_, tokens) in zip(self._forwarders(), heard, strict=True):
+            receives[forwarder] += tokens
+        wanted = wanted_by(ids, self._tables.owner_in_node, self._cluster.ranks)
+        return Hop.to("nvlink", wanted, receives)
+
+    def arrange(self, heard: list[list[int]], ids: torch.Tensor) -> Arrangement:
+        """Places the tokens with `ids` that ended here."""
+        order = torch.arange(len(ids), device=ids.device)
+        if self.forwards and len(ids):
+            # They arrived by forwarder, and within that by source.
+            sources = sorted(range(len(heard)), key=self._forwarders().__getitem__)
+            runs = dict(zip(sources, order.split([heard[s][1] for s in sources]), strict=True))
+            order = torch.cat([runs[source] for source in range(len(heard))])
+        experts = len(self._spec.placement.experts[self._rank])
+        return Arrangement(self._spec, self._tables.local[ids], order, experts)
+
+    def _forwarders(self) -> list[int]:
+        """The rank through which each source's tokens enter this node."""
+        cluster = self._cluster
+        node = cluster.node_of[self._rank]
+        return [cluster.forwarder(source, node) for source in range(cluster.ranks)]

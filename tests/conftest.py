@@ -1,0 +1,83 @@
+"""Connects pytest to the harness: see tests/harness/__init__.py."""
+
+import inspect
+
+import pytest
+
+from tests.harness import DEFAULT_BEDS, Bed, Pool, RankFailure
+
+POOL = pytest.StashKey[Pool]()
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--bed",
+        action="append",
+        type=Bed.parse,
+        metavar="BACKEND:NODESxRANKS[:cpu|cuda]",
+        help=f"where tests with ranks run; may be repeated (default: {' '.join(DEFAULT_BEDS)})",
+    )
+    parser.addoption("--examples", type=int, default=12, help="for property-based tests with ranks")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "beds(*names): runs on these beds, whatever --bed says")
+    config.addinivalue_line("markers", "only(when): runs only on beds for which when(bed) is true")
+
+
+def pytest_generate_tests(metafunc):
+    if "bed" in metafunc.fixturenames:
+        pinned = metafunc.definition.get_closest_marker("beds")
+        chosen = None if pinned else metafunc.config.getoption("bed")
+        beds = chosen or [Bed.parse(name) for name in (pinned.args if pinned else DEFAULT_BEDS)]
+        metafunc.parametrize("bed", beds, ids=str)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Drops tests from beds that they do not suit, and runs the rest bed by bed."""
+    by_bed, unsuited = {None: []}, []
+    for item in items:
+        bed = item.callspec.params.get("bed") if hasattr(item, "callspec") else None
+        if bed is None or all(mark.kwargs["when"](bed) for mark in item.iter_markers("only")):
+            by_bed.setdefault(bed, []).append(item)
+        else:
+            unsuited.append(item)
+    config.hook.pytest_deselected(items=unsuited)
+    items[:] = [item for group in by_bed.values() for item in group]
+
+
+def pytest_sessionfinish(session):
+    if POOL in session.config.stash:
+        session.config.stash[POOL].close()
+
+
+@pytest.fixture
+def ranks(request, bed):
+    """The bed's pool. That of the bed before it ends first."""
+    stash = request.config.stash
+    if POOL in stash and stash[POOL].bed != bed:
+        stash[POOL].close()
+        del stash[POOL]
+    return stash.setdefault(POOL, Pool(bed))
+
+
+@pytest.fixture
+def world(ranks):
+    """Stands for each rank's own world, which `pytest_pyfunc_call` puts in its place."""
+    return ranks
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    names = list(inspect.signature(pyfuncitem.function).parameters)
+    if names[:1] != ["world"]:
+        return None
+    arguments = {
+        name: pyfuncitem.funcargs[name] for name in names[1:] if name in pyfuncitem.funcargs
+    }
+    try:
+        pyfuncitem.funcargs["world"].run(pyfuncitem.function, **arguments)
+    except RankFailure as failure:
+        raise pytest.fail.Exception(str(failure), pytrace=False) from None
+    return True
