@@ -95,7 +95,8 @@ def _name(value: object) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{quote(value)} must be text")
     name = " ".join(value.split())
-    if not name.isprintable() or len(name) > MAX_NAME:
+    visible = name.replace("\N{ZERO WIDTH JOINER}", "").replace("\N{ZERO WIDTH NON-JOINER}", "")
+    if not visible.isprintable() or len(name) > MAX_NAME:
         raise ValueError(f"{quote(value)} must be printable text of at most {MAX_NAME} characters")
     return name
 

@@ -8,6 +8,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from hybrid_ep.topology._fabric import fabric_clique
+
 if TYPE_CHECKING:
     from hybrid_ep._peers import Peers
 
@@ -21,7 +23,7 @@ class Place(NamedTuple):
 
 def detect_node_sizes(peers: "Peers") -> tuple[int, ...]:
     """The lengths of the runs of consecutive ranks that share an NVLink domain. Collective."""
-    return node_sizes(peers.gather(Place(_host(), None), "topology detection"))
+    return node_sizes(peers.gather(Place(_host(), fabric_clique()), "topology detection"))
 
 
 def node_sizes(places: Sequence[Place]) -> tuple[int, ...]:

@@ -19,5 +19,7 @@ def quote(value: object) -> str:
 
 def suggest(word: str, choices: Collection[str]) -> str:
     """The choice nearest to `word`, or all of them if none is near."""
-    nearest = get_close_matches(word[:_LONGEST_QUOTE].lower(), list(choices), n=1)
+    word = word[:_LONGEST_QUOTE].lower()
+    completions = [choice for choice in choices if word and choice.startswith(word)]
+    nearest = completions or get_close_matches(word, list(choices), n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from hybrid_ep._errors import ConfigError
 from hybrid_ep.topology._backends import BUILT_IN, backend_names
@@ -54,18 +54,18 @@ def _remote_scope(value: object) -> str:
 class NvLink(Section):
     """The links inside a node."""
 
-    bandwidth: Bandwidth = 450e9
+    bandwidth: Bandwidth = Field(default="450 GB/s", validate_default=True)
     """Of one rank, in one direction, such as 450 GB/s. The attribute is in bytes a second."""
-    latency: Latency = 2e-6
+    latency: Latency = Field(default="2 us", validate_default=True)
     """One way, such as 2 us. The attribute is in seconds."""
 
 
 class Rail(Section):
     """The network between nodes."""
 
-    bandwidth: Bandwidth = 50e9
+    bandwidth: Bandwidth = Field(default="400 Gb/s", validate_default=True)
     """Of one rank, in one direction, such as 400 Gb/s. The attribute is in bytes a second."""
-    latency: Latency = 5e-6
+    latency: Latency = Field(default="5 us", validate_default=True)
     """One way, such as 5 us. The attribute is in seconds."""
 
 

@@ -92,7 +92,8 @@ class Source:
         except UnicodeDecodeError as error:
             line = raw.count(b"\n", 0, error.start) + 1
             raise self._error(line, "this is not UTF-8 text: save the file as UTF-8") from None
-        return text.replace("\r\n", "\n").replace("\r", "\n")
+        # Text pasted from a web page has no-break spaces, which YAML would take for letters.
+        return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
@@ -114,11 +115,20 @@ class _Refusal(Exception):
         self.line, self.cause = line, cause
 
 
+def _events(text: str) -> Iterator[yaml.Event]:
+    parser = yaml.SafeLoader(text)
+    try:
+        while parser.check_event():
+            yield parser.get_event()
+    except (ValueError, OverflowError) as error:  # PyYAML lets these out for "\UFFFFFFFF".
+        raise _Refusal(parser.line + 1, f"not valid YAML: {error}") from None
+
+
 class _Builder:
     """Builds nodes from the parser's events, so that a limit stops it before the work is done."""
 
     def __init__(self, text: str) -> None:
-        self._events: Iterator[yaml.Event] = yaml.parse(text, yaml.SafeLoader)
+        self._events = _events(text)
         self._anchors: dict[str, _Node] = {}
         self._count = 0
 
