@@ -1,0 +1,43 @@
+# Every target sets up what it needs, in .venv.
+#   make demo ARGS="--ranks 2"      make test ARGS="-k topology"
+#   make demo PYTHON=python3.12 TORCH="torch==2.11.0"
+
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'torch>=2.11' || echo 'torch==2.13.0')
+
+BIN := $(VENV)/bin
+# Compat mode puts the checkout on the path, so that ranks started by tests can import `tests`.
+INSTALL := $(BIN)/python -m pip install --config-settings editable_mode=compat --editable
+BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/host/*)
+
+.PHONY: demo test lint schemas
+
+demo: $(VENV)/.installed
+	$(BIN)/hybrid-ep demo $(ARGS)
+
+test: lint
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+schemas: $(VENV)/.installed
+	$(BIN)/python -m hybrid_ep.topology._schema
+
+# torch goes first, or the package's own range would pick the build.
+$(VENV)/.torch:
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install '$(TORCH)'
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch $(BUILD_INPUTS)
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.installed-test: $(VENV)/.torch $(BUILD_INPUTS)
+	$(INSTALL) '.[test]'
+	touch $@ $(VENV)/.installed
