@@ -11,6 +11,8 @@ from hybrid_ep.cli._output import print_error
 
 # Each is the function of that name in `_<name>.py`, which imports torch only when it runs.
 _COMMANDS = [
+    "demo",
+    "bench",
     "validate",
 ]
 
