@@ -18,6 +18,7 @@ def pytest_addoption(parser):
         help=f"where tests with ranks run; may be repeated (default: {' '.join(DEFAULT_BEDS)})",
     )
     parser.addoption("--examples", type=int, default=12, help="for property-based tests with ranks")
+    parser.addoption("--cycles", type=int, default=4, help="executors to create and close in a row")
 
 
 def pytest_configure(config):

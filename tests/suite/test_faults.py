@@ -1,0 +1,88 @@
+"""One rank's mistake reaches all ranks at once, and the executor carries on."""
+
+import pytest
+import torch
+
+from hybrid_ep import CapacityError, InputError, PeerError
+from tests.suite.trip import MODES, Rig, Trip
+
+PROTOCOLS = ["grouped", "plain-fixed", "batched-decode"]
+several = pytest.mark.only(when=lambda bed: bed.size > 1)
+
+
+def fails(rig, culprit, error, call):
+    """`call` gives `error` on the culprit, and names it on the rest. Gives this rank's error."""
+    with pytest.raises(error if rig.rank == culprit else PeerError) as caught:
+        call()
+        rig.ep.check()
+    if rig.rank != culprit:
+        assert caught.value.ranks == [culprit], caught.value
+    rig.round_trips(modes=("grouped", "grouped-decode"))
+    rig.ep.check()
+    return caught.value
+
+
+@pytest.mark.parametrize("mode", PROTOCOLS)
+def test_an_id_out_of_range(world, mode):
+    rig = Rig(world)
+    for step, bad in enumerate((rig.num_experts, -2, 2**32 + 1)):
+        culprit = step % world.size
+        trip = Trip(rig, step, 7, **MODES[mode])
+        if world.rank == culprit:
+            trip.ids[5, 1] = bad
+        error = fails(rig, culprit, InputError, trip.dispatch)
+        assert world.rank != culprit or "token 5" in str(error)
+
+
+@pytest.mark.parametrize("mode", PROTOCOLS)
+def test_too_many_tokens(world, mode):
+    rig, culprit = Rig(world), world.size - 1
+    trip = Trip(rig, 1, **MODES[mode])
+    if world.rank == culprit:
+        tokens = (rig.decode_tokens if trip.low_latency else rig.max_tokens) + 1
+        trip.x, trip.ids, trip.weights = (
+            tensor.new_zeros(tokens, tensor.shape[1]) for tensor in (trip.x, trip.ids, trip.weights)
+        )
+    fails(rig, culprit, CapacityError, trip.dispatch)
+
+
+@pytest.mark.parametrize("mode", PROTOCOLS)
+def test_a_refused_combine(world, mode):
+    rig = Rig(world)
+    trip = Trip(rig, 2, **MODES[mode])
+    got = trip.dispatch()
+    y = trip.answers(got).to(torch.float64 if world.rank == 0 else rig.dtype)
+    fails(rig, 0, InputError, lambda: rig.ep.combine(y, got.handle))
+    trip.check_combine(trip.combine(got))
+
+
+@several
+@pytest.mark.parametrize("low_latency", [False, True])
+@pytest.mark.parametrize("difference", ["layout", "operation", "handle", "precision"])
+def test_ranks_that_disagree(world, difference, low_latency):
+    rig, culprit = Rig(world), world.size - 1
+    a, b = (Trip(rig, seed, low_latency=low_latency) for seed in (1, 2))
+    got_a, got_b = a.dispatch(), b.dispatch()
+    usual, odd = {
+        "layout": (a.dispatch, Trip(rig, 1, layout="plain", low_latency=low_latency).dispatch),
+        "operation": (a.dispatch, lambda: a.combine(got_a)),
+        "handle": (lambda: a.combine(got_a), lambda: b.combine(got_b)),
+        "precision": (a.dispatch, Trip(rig, 1, quantize="fp8", low_latency=low_latency).dispatch),
+    }[difference]
+    fails(rig, culprit, PeerError, odd if world.rank == culprit else usual)
+    b.check_combine(b.combine(got_b))
+
+
+@pytest.mark.parametrize("mode", ["grouped-fixed", "grouped-decode"])
+def test_a_skipped_dispatch_is_empty(world, mode):
+    rig = Rig(world)
+    trip = Trip(rig, 3, 4, **MODES[mode])
+    if world.rank == 0:
+        trip.ids[0, 0] = rig.num_experts
+    got = trip.dispatch()
+    with pytest.raises(InputError if world.rank == 0 else PeerError):
+        rig.ep.check()
+    assert not got.counts.any()
+    assert not got.offsets.any()
+    assert not rig.ep.combine(torch.full_like(got.x, torch.nan), got.handle).any()
+    rig.ep.check()

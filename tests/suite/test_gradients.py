@@ -1,0 +1,53 @@
+"""Gradients of rows and weights."""
+
+import pytest
+import torch
+
+from tests.suite.trip import MODES, Rig, Trip, assert_same
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("fp8", [{}, {"quantize": "fp8"}], ids=["", "fp8"])
+def test_dispatch_runs_backward_as_a_combine(world, mode, fp8):
+    trip = Trip(Rig(world), 1, routing="sparse", **fp8, **MODES[mode])
+    trip.x.requires_grad_()
+    trip.weights.requires_grad_()
+    got = trip.dispatch()
+    gains = trip.spread(trip.oracle.everyone("gains"), got, torch.nan).to(world.device)
+    rows = got.grad_proxy if fp8 else got.x
+    torch.autograd.backward([rows, got.weights], [trip.answers(got), gains])
+    trip.check_combine(trip.x.grad)
+    mine = trip.oracle.inputs[world.rank]
+    assert_same(trip.weights.grad, mine.gains.where(mine.ids >= 0, 0), "the weights' gradient")
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("weighting", ["weights", "topk_weights"])
+def test_a_layer_matches_dense_autograd(world, mode, weighting):
+    rig = Rig(world, dtype=torch.float32, top_k=8, num_experts=4 * world.size, hidden=36)
+    trip = Trip(rig, 2, routing="sparse", **MODES[mode])
+    gains = torch.linspace(-1, 2, rig.num_experts)
+    upstream = trip.oracle.inputs[rig.rank].x.flip(1)
+
+    leaves = [tensor.cpu().clone().requires_grad_() for tensor in (trip.x, trip.weights, trip.bias)]
+    x, weights, bias = leaves
+    ids = trip.ids.cpu()
+    terms = (x[:, None] * gains[ids, None]).tanh() * (weights * (ids >= 0))[..., None]
+    dense = terms.sum(1) + bias
+    dense.backward(upstream)
+
+    inputs = [tensor.requires_grad_() for tensor in (trip.x, trip.weights, trip.bias)]
+    got = trip.dispatch()
+    gain = trip.spread(gains[trip.oracle.everyone("ids")], got, 0).to(rig.device)
+    if trip.layout == "plain":
+        y = ((got.x[:, None] * gain[..., None]).tanh() * got.weights[..., None]).sum(1)
+        options = {}
+    else:
+        y = (got.x * gain[..., None]).tanh()
+        options = {weighting: got.weights if weighting == "weights" else trip.weights}
+    out = rig.ep.combine(y, got.handle, bias=trip.bias, **options)
+    out.backward(upstream.to(rig.device))
+
+    torch.testing.assert_close(out.cpu(), dense, rtol=1e-4, atol=1e-4)
+    for ours, theirs in zip(inputs, leaves, strict=True):
+        torch.testing.assert_close(ours.grad.cpu(), theirs.grad, rtol=1e-4, atol=1e-3)

@@ -1,0 +1,67 @@
+"""CUDA graphs."""
+
+import random
+
+import pytest
+import torch
+
+from hybrid_ep import InputError
+from tests.suite.trip import Rig, Trip
+
+
+class Graph:
+    """A captured dispatch and, unless it is to hold an odd number of calls, a combine."""
+
+    def __init__(self, rig, tokens, start=False, combines=True, **options):
+        self.rig, self.tokens, self.options, self.combines = rig, tokens, options, combines
+        self.static = trip = Trip(rig, 0, tokens, **options)
+        self.y = trip.answers(trip.run())
+        if start:
+            trip.dispatch(start=True).wait()
+        self.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self.graph):
+            self.got = trip.dispatch(start=True).wait() if start else trip.dispatch()
+            if combines and start:
+                self.out = rig.ep.start_combine(self.y, self.got.handle).wait()
+            elif combines:
+                self.out = rig.ep.combine(self.y, self.got.handle)
+
+    def replay(self, seed, routing):
+        trip = Trip(self.rig, seed, self.tokens, routing, **self.options)
+        for name in ("x", "ids", "weights"):
+            getattr(self.static, name).copy_(getattr(trip, name))
+        self.y.copy_(trip.answers(self.got))
+        self.graph.replay()
+        trip.check_dispatch(self.got)
+        if self.combines:
+            trip.check_combine(self.out)
+
+
+@pytest.mark.only(when=lambda bed: bed.cuda and bed.tuned)
+def test_graphs_replay_in_any_order(world):
+    rig = Rig(world)
+    room = world.size * rig.max_tokens * rig.top_k + 64
+    graphs = [
+        Graph(rig, 1, low_latency=True),
+        Graph(rig, 8, layout="batched", low_latency=True, quantize="fp8", start=True),
+        Graph(rig, 4, layout="plain", low_latency=True, combines=False),
+        Graph(rig, 40, max_rows=room, align=4),
+        Graph(rig, [rank % 3 for rank in range(world.size)], max_rows=room, start=True),
+        Graph(rig, 9, layout="plain", max_rows=room, combines=False),
+    ]
+    draw = random.Random(0)
+    for seed in range(1, 31):
+        rig.delay(seed, 0.001)
+        draw.choice(graphs).replay(seed, draw.choice(("uniform", "sparse", "one_rank")))
+        if seed % 3 == 0:
+            Trip(rig, seed, low_latency=seed % 2 == 0).run()
+    rig.ep.check()
+
+
+@pytest.mark.only(when=lambda bed: bed.cuda and not bed.tuned)
+def test_the_torch_backend_refuses_capture(world):
+    rig = Rig(world)
+    trip = Trip(rig, 1, low_latency=True)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(InputError, match="graph"):
+        trip.dispatch()
+    trip.run()

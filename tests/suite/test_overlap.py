@@ -1,0 +1,84 @@
+"""Started calls, mixed protocols and ranks that drift apart."""
+
+import gc
+
+import pytest
+import torch
+
+from tests.suite.schedule import interleave
+from tests.suite.trip import MODES, Rig, Trip
+
+
+@pytest.mark.parametrize("modes", [("grouped", "plain-fixed"), ("batched-decode", "plain-decode")])
+def test_two_micro_batches(world, modes):
+    rig = Rig(world)
+    for slow in (0, -1):
+        a, b = (Trip(rig, seed, **MODES[mode]) for seed, mode in enumerate(modes))
+        sending_a = a.dispatch(start=True)
+        rig.delay(slow)
+        sending_b = b.dispatch(start=True)
+        got_a = sending_a.wait()
+        returning_a = a.combine(got_a, start=True)
+        rig.delay(slow)
+        got_b = sending_b.wait()
+        returning_b = b.combine(got_b, start=True)
+        out_b, out_a = returning_b.wait(), returning_a.wait()
+        for trip, got, out in ((a, got_a, out_a), (b, got_b, out_b)):
+            trip.check_dispatch(got)
+            trip.check_combine(out)
+
+
+def test_whole_calls_pass_started_ones(world):
+    rig = Rig(world)
+    trips = [Trip(rig, seed, low_latency=True) for seed in range(rig.in_flight)]
+    started = [trip.dispatch(start=True) for trip in trips]
+    rig.round_trips(modes=("batched-decode", "grouped", "plain-decode"))
+    for trip, sending in zip(trips, started, strict=True):
+        trip.check_dispatch(sending.wait())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_interleaving(world, seed):
+    rig = Rig(world)
+    trips = [Trip(rig, seed + step, **MODES[mode]) for step, mode in enumerate(MODES)]
+    trips += [Trip(rig, seed, quantize="fp8", low_latency=decode) for decode in (False, True)]
+    interleave(rig, trips, seed)
+
+
+@pytest.mark.parametrize("mode", ["grouped-fixed", "grouped-decode"])
+def test_a_fast_rank_does_not_overwrite_a_slow_one(world, mode):
+    """Small FP8 calls and large ones alternate, in case a region moves with the size."""
+    rig = Rig(world)
+    small = {"tokens": [1] + [0] * (world.size - 1), "quantize": "fp8"}
+    trips = [Trip(rig, seed, **(small if seed % 3 else {}), **MODES[mode]) for seed in range(9)]
+    gots = []
+    for step, trip in enumerate(trips):
+        rig.delay(step // 3, 0.003)
+        gots.append(trip.dispatch())
+    answers = [trip.answers(got) for trip, got in zip(trips, gots, strict=True)]
+    outs = []
+    for step, (got, y) in enumerate(zip(gots, answers, strict=True)):
+        rig.delay(step // 3, 0.003)
+        outs.append(rig.ep.combine(y, got.handle))
+    for trip, got, out in zip(trips, gots, outs, strict=True):
+        trip.check_dispatch(got)
+        trip.check_combine(out)
+
+
+@pytest.mark.only(when=lambda bed: bed.cuda)
+@pytest.mark.parametrize("mode", ["grouped-fixed", "grouped-decode"])
+def test_arguments_outlive_their_kernels(world, mode):
+    rig = Rig(world)
+    trip = Trip(rig, 1, **MODES[mode])
+    y = trip.answers(trip.dispatch())
+    gc.collect()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        rig.delay(0, 0.05)
+        sending = rig.ep.start_dispatch(trip.x.clone(), trip.ids.clone(), **trip.options)
+        scribbles = [torch.full_like(tensor, 1) for tensor in (trip.x, trip.ids) * 4]
+        got = sending.wait()
+        x, returning = got.x, rig.ep.start_combine(y.clone(), got.handle)
+        del got, sending
+        scribbles += [torch.full_like(tensor, 1) for tensor in (y, trip.ids) * 4]
+        trip.check_combine(returning.wait())
+        trip.check_rows(x, trip.oracle.everyone("x"))

@@ -1,0 +1,39 @@
+"""A stalled rank is named. This file comes last, since NVSHMEM cannot go on after a timeout."""
+
+import pytest
+
+from hybrid_ep import PeerError
+from tests.suite.trip import Rig, Trip
+
+
+def stall(world, low_latency):
+    Trip(Rig(world), 0, low_latency=low_latency).run()  # Whatever is slow the first time is done.
+    world.gather(None)
+    rig, culprit = Rig(world, fresh=True, timeout=3), world.size - 1
+    trip = Trip(rig, 1, low_latency=low_latency)
+    got = trip.dispatch()
+    trip.check_dispatch(got)
+    if world.rank != culprit:
+        with pytest.raises(PeerError, match=r"call 2\b") as caught:
+            trip.combine(got)
+            rig.ep.check()
+        assert caught.value.ranks == [culprit], caught.value
+        with pytest.raises(PeerError):
+            trip.dispatch()
+    world.gather(None)
+    rig.ep.close()
+    assert trip.x.new_ones(3).sum() == 3, "the device did not survive"
+    if not world.bed.one_world:
+        Trip(Rig(world, fresh=True), 2).run()
+
+
+@pytest.mark.only(when=lambda bed: bed.size > 1)
+def test_a_stalled_rank_is_named(ranks):
+    ranks.run(stall, False)
+    if ranks.bed.one_world:
+        ranks.close()
+
+
+@pytest.mark.only(when=lambda bed: bed.size > 1 and bed.tuned and not bed.one_world)
+def test_a_stalled_rank_is_named_in_decode(ranks):
+    ranks.run(stall, True)
