@@ -1,0 +1,182 @@
+"""Takes this rank's turns on the backend, so that it stays in step with its peers."""
+
+import os
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+
+from hybrid_ep._errors import CapacityError, ConfigError, Error
+from hybrid_ep.backend import (
+    Backend,
+    CombineCall,
+    Combined,
+    Context,
+    Delivery,
+    DispatchCall,
+    Fp8,
+    Transfer,
+    Turn,
+)
+from hybrid_ep.executor._route import Form, Route
+
+C = TypeVar("C")
+T = TypeVar("T")
+
+_DISPATCH, _COMBINE = 1, 2
+_SIGNATURE_MASK = 2**63 - 1
+
+
+class Turns:
+    """Numbers the calls, gives them lanes and signatures, and raises the faults that they leave.
+
+    A started call holds a `place` below `in_flight`, which is also its lane. Blocking calls have
+    none, and share the spare lane. Signatures name a handle by its age in turns, and places are
+    the lowest free, so that neither depends on history: one rank may replay a CUDA graph while
+    another replays a different one, or runs the same calls eagerly.
+    """
+
+    def __init__(self, backend: Backend, context: Context) -> None:
+        self.backend = backend
+        self.count = 0
+        self.closed = False
+        self._on_gpu = context.device.type == "cuda"
+        self._spare = context.plan.shape.in_flight
+        self._has_lanes = context.plan.shape.decode_tokens > 0
+        self._started: list[object] = [None] * self._spare
+        self._dispatch: Callable[[DispatchCall], Transfer[Delivery]] = backend.dispatch
+        self._combine: Callable[[CombineCall], Transfer[Combined]] = backend.combine
+        if self._on_gpu and os.environ.get("HYBRID_EP_NVTX") == "1":
+            self._dispatch = torch.cuda.nvtx.range("hybrid_ep.dispatch")(backend.dispatch)
+            self._combine = torch.cuda.nvtx.range("hybrid_ep.combine")(backend.combine)
+
+    def dispatch(
+        self,
+        form: Form,
+        route: Route | None,
+        x: Tensor | None,
+        weights: Tensor | None,
+        ids: Tensor | None = None,
+        scales: Tensor | None = None,
+        fp8: Fp8 | None = None,
+        place: int | None = None,
+        poll: bool = True,
+    ) -> Transfer[Delivery]:
+        """Without `poll`, faults stay for the next turn, which belongs to the same call."""
+        spec = form.spec
+        age, routing = (0, None) if route is None else (self.count - route.born + 1, route.routing)
+        wire = 0 if fp8 is None else _wire_key(fp8, scales)
+        key = (_DISPATCH, form.key, age, x is None, weights is None, wire)
+        turn = self._take(key, spec.low_latency, place)
+        call = DispatchCall(turn, spec, x, ids, routing, weights, scales, fp8)
+        if not poll:
+            return self._dispatch(call)
+        return self._run(self._dispatch, call, route is None and spec.max_rows is None)
+
+    def combine(
+        self,
+        route: Route,
+        y: Tensor | None,
+        weights: Tensor | None = None,
+        values: Tensor | None = None,
+        bias: Tensor | None = None,
+        out: Tensor | None = None,
+        place: int | None = None,
+    ) -> Transfer[Combined]:
+        form = route.form
+        age = self.count - route.born
+        key = (_COMBINE, form.key, age, y is None, weights is None, values is None)
+        turn = self._take(key, form.spec.low_latency, place)
+        call = CombineCall(turn, route.routing, y, weights, values, bias, out)
+        return self._run(self._combine, call, False)
+
+    def refuse(self, low_latency: bool, started: bool) -> None:
+        """Takes the turn of a call whose arguments are wrong, on the lane that its peers use."""
+        self.require_open()
+        lane = None
+        if low_latency and self._has_lanes:
+            lane = self._started.index(None) if started and None in self._started else self._spare
+        self.count += 1
+        self.backend.refuse(lane)
+
+    def free_place(self) -> int:
+        if None not in self._started:
+            raise CapacityError(
+                f"in_flight={self._spare} started calls are unfinished: "
+                "wait() for one first, or construct the executor with a larger in_flight"
+            )
+        return self._started.index(None)
+
+    def hold(self, place: int, inputs: object) -> None:
+        """Keeps a started call's tensors alive, even if the caller drops its `Pending`."""
+        self._started[place] = inputs
+
+    def finish(self, place: int, transfer: Transfer[Any]) -> None:
+        self.require_open()
+        try:
+            _finish(transfer)
+        finally:
+            self._started[place] = None
+
+    def check(self) -> None:
+        self.require_open()
+        self.backend.synchronize()
+        fault = self.backend.fault()
+        if fault is not None:
+            raise fault
+
+    def capturing(self) -> bool:
+        return self._on_gpu and torch.cuda.is_current_stream_capturing()
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise ConfigError("the executor is closed: construct a new one")
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.backend.close()
+            self._started = [None] * self._spare
+
+    def _take(self, key: tuple[int, ...], low_latency: bool, place: int | None) -> Turn:
+        self.require_open()
+        self.count += 1
+        lane = (self._spare if place is None else place) if low_latency else None
+        # Tuples of integers hash alike in every process.
+        return Turn(hash(key) & _SIGNATURE_MASK, lane, place is not None)
+
+    def _run(self, operation: Callable[[C], Transfer[T]], call: C, waits: bool) -> Transfer[T]:
+        """An earlier call's fault is raised only after this turn, which the peers take too."""
+        fault = self.backend.fault()
+        try:
+            transfer = operation(call)
+        except Error:
+            if fault is None:
+                raise
+            self._raise(fault)
+        if waits and fault is None:
+            fault = self.backend.fault()
+        if fault is not None:
+            _finish(transfer)
+            self._raise(fault)
+        return transfer
+
+    def _raise(self, fault: Error) -> NoReturn:
+        """Ends the call with `fault`, and forgets those that followed from it."""
+        if not self.capturing():
+            self.backend.synchronize()
+            self.backend.fault()
+        raise fault from None
+
+
+def _finish(transfer: Transfer[Any]) -> None:
+    if transfer.finish is not None:
+        transfer.finish()
+
+
+def _wire_key(fp8: Fp8, scales: Tensor | None) -> int:
+    """Tells apart the forms in which FP8 rows travel."""
+    if scales is None:
+        return hash((1, fp8.round_scale, fp8.pack))
+    return hash((2, scales.shape[1], scales.dtype is torch.int32, fp8.pack))
