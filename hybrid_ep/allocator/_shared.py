@@ -19,6 +19,7 @@ from hybrid_ep.allocator._vmm import Mapping, Memory
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
+_garbage: list[tuple[int, list[Mapping]]] = []
 
 _CLOSE_TIMEOUT = 10.0
 _CAPACITY_FIX = (
@@ -81,8 +82,10 @@ class SharedRegion(Region):
         self.addresses = {rank: self._mappings[rank].address for rank in members}
         self.address = self.addresses[peers.rank]
         own = self._mappings.pop(peers.rank)
-        self._free_own = weakref.finalize(self._lease, _unmap, self._index, [own])
-        self._free_others = weakref.finalize(self, _unmap, self._index, [*self._mappings.values()])
+        self._free_own = weakref.finalize(self._lease, _collect, self._index, [own])
+        self._free_others = weakref.finalize(
+            self, _collect, self._index, [*self._mappings.values()]
+        )
         self._free_own.atexit = self._free_others.atexit = False
         self._own = own
 
@@ -106,7 +109,7 @@ class SharedRegion(Region):
         lease = weakref.ref(self._lease)
         del self._lease
         if held := lease():
-            weakref.finalize(held, _unmap, self._index, [self._own]).atexit = False
+            weakref.finalize(held, _collect, self._index, [self._own]).atexit = False
         else:
             _unmap(self._index, [self._own], synchronise=False)
 
@@ -114,6 +117,7 @@ class SharedRegion(Region):
         rank, size = self._peers.rank, self._peers.size
         if rank not in members or min(members) < 0 or max(members) >= size or self.nbytes < 0:
             raise ConfigError(f"cannot share {self.nbytes} bytes among {members} of {size} ranks")
+        _empty_garbage()
         with on_device(self._index):
             free, _ = call("cuMemGetInfo")
             uuid = call("cuDeviceGetUuid", call("cuDeviceGet", self._index))
@@ -193,7 +197,19 @@ def _check(requests: list[_Request]) -> None:
             )
 
 
-def _unmap(device_index: int, mappings: list[Mapping], synchronise: bool = True) -> None:
+def _collect(device_index: int, mappings: list[Mapping]) -> None:
+    """Unmaps for the garbage collector, which may run during a capture that a wait would break."""
+    _garbage.append((device_index, mappings))
+    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        _empty_garbage()
+
+
+def _empty_garbage() -> None:
+    while _garbage:
+        _unmap(*_garbage.pop(), synchronise=True)
+
+
+def _unmap(device_index: int, mappings: list[Mapping], synchronise: bool) -> None:
     """Unlike cuMemFree, unmapping does not wait for the kernels that use the memory."""
     with suppress(DriverError), on_device(device_index):
         if synchronise:

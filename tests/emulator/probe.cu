@@ -19,6 +19,9 @@ struct Call {
   extern "C" __global__ void __launch_bounds__(768)         \
       name(const __grid_constant__ World world, const __grid_constant__ Call call)
 
+// For a look-up by name.
+__device__ u64 table[3];
+
 __device__ inline int global_id() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
 KERNEL(echo) {
