@@ -1,0 +1,98 @@
+// Rails on which the kernel writes mlx5 work requests and rings doorbells itself, on the queue
+// pairs that NVSHMEM has connected. transport/none.cuh states what the verbs promise.
+//
+// A peer and a queue number always lead to the same queue pair, and the NIC keeps its order. The
+// detail of a `Fault::transport` is the syndrome of the NIC's error completion.
+#pragma once
+
+#include "transport/ibgda/keys.cuh"
+#include "transport/ibgda/queue.cuh"
+
+namespace hep {
+
+namespace ibgda {
+
+constexpr u64 kMostBytes = 1ull << 30;  // In one work request.
+
+// The verbs for one thread. They are out of line, so that callers keep their registers.
+struct Link {
+  const Directory* directory;
+  int peer, number;
+
+  __device__ Queue queue(const Watch& watch) const {
+    return {watch, *directory->nics, find_pair(*directory, peer, number), peer};
+  }
+
+  __device__ Keys keys(const Queue& queue) const {
+    return {*directory->job, queue.nics, queue.pair.nic};
+  }
+};
+
+__device__ __forceinline__ u64 least(u64 a, u64 b) { return a < b ? a : b; }
+
+__device__ __noinline__ inline bool put(Watch watch, Link link, u64 to, u64 from, u64 bytes) {
+  const Queue queue = link.queue(watch);
+  const Keys keys = link.keys(queue);
+  for (u64 sent = 0; sent < bytes;) {
+    const Span source = keys.local(from + sent), target = keys.remote(to + sent, link.peer);
+    const u64 piece = least(least(bytes - sent, kMostBytes), least(source.bytes, target.bytes));
+    const auto fill = [&](const Writer& writer, u64 index) {
+      writer.write(index, target.place, source.place, piece);
+    };
+    if (!queue.post(Writer::kWriteSlots, fill)) return false;
+    sent += piece;
+  }
+  return true;
+}
+
+__device__ __noinline__ inline bool signal(Watch watch, Link link, u64 to, u64 value) {
+  const Queue queue = link.queue(watch);
+  const Place word = link.keys(queue).remote(to, link.peer).place;
+  return queue.post(Writer::kSetSlots, [&](const Writer& writer, u64 index) {
+    writer.set(index, word, value, {queue.pair.scratch, queue.pair.scratch_key});
+  });
+}
+
+__device__ __noinline__ inline bool flush(Watch watch, Link link) {
+  return link.queue(watch).drain();
+}
+
+}  // namespace ibgda
+
+struct Rail {
+  static constexpr bool kPresent = true;
+
+  char* region;
+  const void* state;  // An ibgda::Directory.
+  int queue;
+
+  __device__ bool put(const Watch& watch, int peer, u64 to, u64 from, u64 bytes) const {
+    return by_one_lane([&] { return ibgda::put(watch, link(peer), at(to), at(from), bytes); });
+  }
+
+  __device__ bool signal(const Watch& watch, int peer, u64 to, u64 value) const {
+    return by_one_lane([&] { return ibgda::signal(watch, link(peer), at(to), value); });
+  }
+
+  __device__ bool flush(const Watch& watch, int peer) const {
+    return by_one_lane([&] { return ibgda::flush(watch, link(peer)); });
+  }
+
+ private:
+  __device__ u64 at(u64 offset) const { return reinterpret_cast<u64>(region) + offset; }
+
+  __device__ ibgda::Link link(int peer) const {
+    return {static_cast<const ibgda::Directory*>(state), peer, queue};
+  }
+
+  // The barriers order the other lanes' accesses to a source before and after the verb.
+  template <class Verb>
+  __device__ bool by_one_lane(Verb verb) const {
+    __syncwarp();
+    const bool ok = lane_id() != 0 || verb();
+    __syncwarp();
+    return __all_sync(kAllLanes, ok);
+  }
+};
+
+}  // namespace hep
