@@ -81,4 +81,4 @@ def test_demo_runs_outside_the_checkout(package, source, tmp_path):
 
     command = prefix / "bin/hybrid-ep"
     assert "a valid cluster" in run(command, "validate", "h100-2x8-ib", cwd=tmp_path)
-    assert "error" in run(command, "demo", "--ranks", "2", "--tokens", "64", cwd=tmp_path).lower()
+    assert "OK:" in run(command, "demo", "--ranks", "2", "--tokens", "64", cwd=tmp_path)
