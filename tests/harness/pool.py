@@ -11,7 +11,13 @@ from multiprocessing.connection import wait
 
 import pytest
 
-PRELOADED = ["torch", "tests.harness.worker", "hybrid_ep.executor", "hybrid_ep.backend._torch"]
+PRELOADED = [
+    "tests.harness.worker",
+    "hybrid_ep.executor",
+    "hybrid_ep.backend._torch",
+    "hypothesis",
+    "torch.fx.experimental.symbolic_shapes",  # The first backward pass imports it.
+]
 DEADLINE = 150
 """Seconds for one function. The first may have to compile kernels."""
 

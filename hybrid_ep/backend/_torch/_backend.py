@@ -133,7 +133,7 @@ class TorchBackend(Backend):
     def _turn(self, operation: str) -> Iterator[None]:
         """A call that ends half way leaves the ranks out of step, which breaks the backend."""
         if self._broken is not None:
-            raise self._broken
+            raise self._broken.with_traceback(None)
         try:
             with torch.no_grad():
                 yield
