@@ -17,6 +17,7 @@ from hybrid_ep.executor._autograd import (
     needs_grad,
 )
 from hybrid_ep.executor._buffers import Buffers, Lease, State, end, lease_of
+from hybrid_ep.executor._limits import within_limit
 from hybrid_ep.executor._options import CombineArgs, DispatchArgs, Options, check_repeat, fp8_of
 from hybrid_ep.executor._recording import Recorder
 from hybrid_ep.executor._results import Dispatched, Handle, Pending
@@ -32,8 +33,9 @@ class Calls:
     """`dispatch` and `combine` return a `Pending` if `started`, and else the result."""
 
     def __init__(self, backend: Backend, context: Context, placement: Placement) -> None:
+        self.context = context
         self.turns = Turns(backend, context)
-        self.buffers = Buffers(backend, context)
+        self._buffers = Buffers(backend, context)
         self.options = Options(context.plan.shape, placement, context.peers.rank)
         self.recorder: Recorder | None = None
         self._tensors = Tensors(context)
@@ -53,9 +55,9 @@ class Calls:
             source = self._gradient_source(args, tokens)
             rows, lease = as_rows(x), lease_of(x)
             if lease is not None:
-                rows = self.buffers.accept("x", rows, lease, None)
+                rows = self._buffers.accept("x", rows, lease, None)
         except Exception:
-            self.buffers.spare(x, None)
+            self._buffers.spare(x, None)
             self._refuse(args.handle, args.low_latency is True, started)
             raise
 
@@ -89,16 +91,16 @@ class Calls:
             route = self.route_of(handle)
             weights, topk_weights, bias = self._combine_inputs(args, route)
             lease = lease_of(y)
-            rows = as_rows(y if lease is None else self.buffers.accept("y", y, lease, route))
+            rows = as_rows(y if lease is None else self._buffers.accept("y", y, lease, route))
         except Exception:
-            self.buffers.spare(y, handle._route if isinstance(handle, Handle) else None)
+            self._buffers.spare(y, handle._route if isinstance(handle, Handle) else None)
             if args.topk_weights is not None and args.weights is None:
                 self._refuse(handle, None, False)  # The peers send their weights first.
             self._refuse(handle, None, started)
             raise
 
         if topk_weights is not None:
-            weights = self._send_weights(route, topk_weights)
+            weights = self.send_weights(route, topk_weights)
         tracked = torch.is_grad_enabled() and needs_grad(y, weights, bias, anchor_of(handle), out)
         inputs = None
         if tracked:
@@ -106,7 +108,7 @@ class Calls:
             inputs = (y.clone() if lease and needs_grad(weights) else y, weights, bias)
             rows, weights, bias = _detached(rows, weights, bias)
         direct = out if out is not None and not tracked and _can_fill(out, y, bias) else None
-        lease = lease or self.buffers.lent_for(route)
+        lease = lease or self._buffers.lent_for(route)
         try:
             transfer = turns.combine(route, rows, weights, None, bias, direct, place)
         finally:
@@ -129,6 +131,16 @@ class Calls:
         if torch.is_grad_enabled() and needs_grad(values, anchor_of(handle)):
             returned = attach_values(self.turns, handle, returned, values)
         return route.slots.unpack(returned)
+
+    def combine_buffer(self, handle: Handle) -> Tensor:
+        self.turns.require_open()
+        route = self.route_of(handle)
+        return self._buffers.fetch("combine", route, route.lead)
+
+    def dispatch_buffer(self, num_tokens: int) -> Tensor:
+        self.turns.require_open()
+        tokens = within_limit("num_tokens", num_tokens, InputError)
+        return self._buffers.fetch("dispatch", None, (tokens,))
 
     def route_of(self, handle: object) -> Route:
         if not isinstance(handle, Handle):
@@ -229,7 +241,8 @@ class Calls:
             raise InputError("out is a zero-copy buffer, which peers may read: use another tensor")
         return weights, topk_weights, bias
 
-    def _send_weights(self, route: Route, topk_weights: Tensor) -> Tensor | None:
+    def send_weights(self, route: Route, topk_weights: Tensor) -> Tensor | None:
+        """The first turn of a combine that was given the sender's own weights."""
         transfer = self.turns.dispatch(route.form, route, None, topk_weights.detach(), poll=False)
         weights = transfer.result.weights
         if torch.is_grad_enabled() and topk_weights.requires_grad:

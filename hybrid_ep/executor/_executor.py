@@ -8,15 +8,17 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from hybrid_ep._errors import InputError
 from hybrid_ep._peers import Peers
 from hybrid_ep.backend import select_backend
+from hybrid_ep.executor import _traced
 from hybrid_ep.executor._calls import Calls
-from hybrid_ep.executor._limits import within_limit
+from hybrid_ep.executor._ops import enrol
 from hybrid_ep.executor._options import CombineArgs, DispatchArgs
 from hybrid_ep.executor._recording import Recorder
-from hybrid_ep.executor._results import Dispatched, Handle, Pending
+from hybrid_ep.executor._results import Dispatched, Handle, Pending, outside_graph
 from hybrid_ep.executor._setup import Arguments, agree
 from hybrid_ep.plan import Plan
 from hybrid_ep.topology import Topology
@@ -76,6 +78,7 @@ class Executor:
         self._context = context = setup.context
         self._backend = select_backend(setup.topology.backend, context)(context)
         self._calls = Calls(self._backend, context, setup.placement)
+        self._name = enrol(self._calls, context, setup.placement)
 
     def dispatch(
         self,
@@ -138,6 +141,8 @@ class Executor:
             round_scale,
             grad_proxy,
         )
+        if is_compiling():
+            return _traced.dispatch(self._calls, self._name, args)
         return self._calls.dispatch(args, False)
 
     def combine(
@@ -161,6 +166,8 @@ class Executor:
             out: `[T, hidden]`, filled and returned.
         """
         args = CombineArgs(y, handle, weights, topk_weights, bias, out)
+        if is_compiling():
+            return _traced.combine(self._calls, self._name, args)
         return self._calls.combine(args, False)
 
     def start_dispatch(
@@ -171,27 +178,26 @@ class Executor:
         **options: Any,
     ) -> Pending[Dispatched]:
         """Like `dispatch`, but returns with the transfer running. Leave the inputs unchanged."""
-        return self._calls.dispatch(DispatchArgs(x, topk_ids, topk_weights, **options), True)
+        args = DispatchArgs(x, topk_ids, topk_weights, **options)
+        return outside_graph(self._calls.dispatch, args, True)
 
     def start_combine(self, y: Tensor, handle: Handle, **options: Any) -> Pending[Tensor]:
         """Like `combine`, but returns with the transfer running. Leave the inputs unchanged."""
-        return self._calls.combine(CombineArgs(y, handle, **options), True)
+        return outside_graph(self._calls.combine, CombineArgs(y, handle, **options), True)
 
     def combine_weights(self, w: Tensor, handle: Handle) -> Tensor:
         """Returns a value for each dispatched weight to its source, shaped as that was sent."""
+        if is_compiling():
+            return _traced.combine_weights(self._calls, self._name, w, handle)
         return self._calls.combine_weights(w, handle)
 
     def combine_buffer(self, handle: Handle) -> Tensor:
         """A tensor shaped like the dispatch's `x`, which the handle's combine reads in place."""
-        self._calls.turns.require_open()
-        route = self._calls.route_of(handle)
-        return self._calls.buffers.fetch("combine", route, route.lead)
+        return outside_graph(self._calls.combine_buffer, handle)
 
     def dispatch_buffer(self, num_tokens: int) -> Tensor:
         """A `[num_tokens, hidden]` tensor, which one dispatch reads in place."""
-        self._calls.turns.require_open()
-        tokens = within_limit("num_tokens", num_tokens, InputError)
-        return self._calls.buffers.fetch("dispatch", None, (tokens,))
+        return outside_graph(self._calls.dispatch_buffer, num_tokens)
 
     def check(self) -> None:
         """Waits for all calls so far, and raises the first fault that they found."""

@@ -2,13 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from hybrid_ep.executor._route import Route
 
 T = TypeVar("T")
+
+
+def outside_graph(function: Any, *args: Any) -> Any:
+    """Calls `function` eagerly, even from compiled code."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(function)(*args)
+    return function(*args)
 
 
 @dataclass(slots=True)
@@ -65,6 +73,9 @@ class Pending(Generic[T]):
 
     def wait(self) -> T:
         """Orders the current stream after the transfer, and gives its result. May be repeated."""
+        return outside_graph(self._wait)
+
+    def _wait(self) -> T:
         if self._collect is not None:
             collect, self._collect = self._collect, None
             try:
