@@ -5,11 +5,9 @@
 
 namespace hep {
 
-// What a kernel was doing. `STEPS` in backend/_tuned/_report.py names these.
+// What a kernel was doing. backend/_tuned/_faults.py mirrors these enums and records.
 enum class Step : u64 { greet, stage, rail, forward, deliver, rank_sum, node_sum, home_sum, drain };
-
-// `Kind` in backend/_tuned/_report.py mirrors these.
-enum class Fault : u64 { none, timeout, transport, bad_id, overflow, peer_input, peer_mismatch };
+enum class Fault : u64 { none, timeout, transport, skipped, overflow };
 
 // Pinned host memory. The kernel writes `fault` last, and the host clears it.
 struct FaultRecord {
@@ -23,7 +21,7 @@ struct Alarm {
 
 struct Watch {
   Alarm* alarm;
-  u64* first_failure;  // Device memory: elects the one thread that fills in the record.
+  u64* first_failure;  // Device memory: set once broken. Elects the thread that fills in the record.
   u64 timeout_ns;
   u64 call;
 
@@ -34,30 +32,30 @@ struct Watch {
     u64 began = 0;
     for (u32 polls = 1; !ready(); ++polls) {
       ptx::pause();
-      if (polls % kPollsPerCheck == 0 && expired(step, peer, began)) return false;
+      if (polls % kPollsPerCheck != 0) continue;
+      const u64 now = ptx::now_ns();
+      if (began == 0) began = now;
+      if (now - began < timeout_ns && !ptx::load_relaxed(&alarm->abort)) continue;
+      fail(Fault::timeout, step, peer);
+      return false;
     }
     return true;
   }
 
   // Breaks the executor. Only the first failure is recorded.
-  __device__ __noinline__ void fail(Fault fault, Step step, int peer, u64 detail = 0) const {
-    if (atomicExch(first_failure, 1ull) != 0) return;
-    alarm->fatal = {0, static_cast<u64>(step), call, static_cast<u64>(peer), detail, 0};
-    ptx::store_release<Scope::sys>(&alarm->fatal.fault, static_cast<u64>(fault));
-    ptx::store_relaxed(&alarm->abort, 1);
+  __device__ __forceinline__ void fail(Fault fault, Step step, int peer, u64 detail = 0) const {
+    if (atomicExch(first_failure, 1ull) == 0) record(alarm, fault, step, call, peer, detail);
   }
 
  private:
   // The abort word is across PCIe, so it is read only about once a millisecond.
   static constexpr u32 kPollsPerCheck = 1024;
 
-  __device__ __forceinline__ bool expired(Step step, int peer, u64& began) const {
-    if (ptx::load_relaxed(&alarm->abort)) return true;
-    const u64 now = ptx::now_ns();
-    if (began == 0) began = now;
-    if (now - began < timeout_ns) return false;
-    fail(Fault::timeout, step, peer);
-    return true;
+  static __device__ __noinline__ void record(Alarm* alarm, Fault fault, Step step, u64 call,
+                                             int peer, u64 detail) {
+    alarm->fatal = {0, static_cast<u64>(step), call, static_cast<u64>(peer), detail, 0};
+    ptx::store_release<Scope::sys>(&alarm->fatal.fault, static_cast<u64>(fault));
+    ptx::store_release<Scope::sys>(&alarm->abort, 1);
   }
 };
 

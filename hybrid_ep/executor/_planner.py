@@ -1,10 +1,101 @@
 """Makes a plan from a topology and a shape. Needs no GPU."""
 
-from hybrid_ep.plan import Cluster, Plan, Shape
+import math
+
+from hybrid_ep.plan import Cluster, Plan, Shape, Stage, Tuning
 from hybrid_ep.topology import Topology
+
+_DEFAULT_SMS = 16
+_CHUNK_BYTES = 128 << 10
+"""A rail message of this size costs the NIC little more than its bytes."""
+_RAIL_RING_BYTES = 128 << 20
+"""Chunks shrink on large clusters to keep one direction's rings within this."""
+_ROWS_IN_HAND = 64
+"""Rows of a combine ring that the warps at its two ends are writing, signalling or reading."""
 
 
 def make_plan(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None = None) -> Plan:
     """The plan for the part of `topology` that `cluster` covers. `sms` overrides the file's."""
-    wanted = topology.kernels.sms
-    return Plan(cluster, shape, sms or (wanted if isinstance(wanted, int) else 16))
+    tuning = _tune(topology, cluster, shape, sms)
+    rails = len(cluster.nodes) > 1
+    decode = _decode_stages(tuning, rails) if shape.decode_tokens else ()
+    return Plan(
+        cluster,
+        shape,
+        tuning,
+        _dispatch_stages(tuning, rails),
+        _combine_stages(tuning, rails),
+        decode,
+    )
+
+
+def _tune(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None) -> Tuning:
+    kernels, links = topology.kernels, topology.links
+    sms = sms or _chosen(kernels.sms, _DEFAULT_SMS)
+
+    def rows_for(bandwidth: float, round_trip: float) -> int:
+        """A channel's share of twice what a link carries while a credit goes round."""
+        return math.ceil(2 * bandwidth * round_trip / (sms * shape.row_bytes))
+
+    nvlink_trip = 2 * links.nvlink.latency
+    rail_trip = 2 * links.rail.latency + nvlink_trip
+    affordable = _RAIL_RING_BYTES // (cluster.most_sources * sms * shape.row_bytes)
+    chunk = _chosen(kernels.chunk_tokens, _chunk_tokens(shape, affordable))
+    needed = math.ceil(rows_for(links.rail.bandwidth, rail_trip) / chunk)
+    scopes = kernels.release_scope
+    return Tuning(
+        sms=sms,
+        decode_sms=_chosen(kernels.decode_sms, sms),
+        chunk_tokens=chunk,
+        rail_depth=_chosen(kernels.rail_depth, max(2, min(max(4, needed), affordable // chunk))),
+        nvlink_depth=_chosen(
+            kernels.nvlink_depth, max(_ROWS_IN_HAND, rows_for(links.nvlink.bandwidth, nvlink_trip))
+        ),
+        bypass_scope=scopes.bypass,
+        nvlink_scope=scopes.nvlink,
+        rail_scope=scopes.rail,
+    )
+
+
+def _chosen(setting: int | str, default: int) -> int:
+    return setting if isinstance(setting, int) else default
+
+
+def _chunk_tokens(shape: Shape, affordable_rows: int) -> int:
+    tokens = max(1, min(32, _CHUNK_BYTES // shape.row_bytes, affordable_rows // 2))
+    return 1 << tokens.bit_length() - 1
+
+
+def _dispatch_stages(tuning: Tuning, rails: bool) -> tuple[Stage, ...]:
+    sms, bypass, nvlink = tuning.sms, tuning.bypass_scope, tuning.nvlink_scope
+    stages = (
+        Stage("count", "rail" if rails else "nvlink", nvlink, sms, "trade ids and counts"),
+        Stage("stage", "local", bypass, sms, "copy or cast each row into the outbox"),
+        Stage("rail", "rail", tuning.rail_scope, sms, "send a row once to each other node"),
+        Stage("bypass", "bypass", bypass, sms, "in the source's node the outbox is the inbox"),
+        Stage("forward", "nvlink", nvlink, sms, "pull a row once, store it to each expert's place"),
+    )
+    return tuple(stage for stage in stages if rails or stage.name not in ("rail", "bypass"))
+
+
+def _combine_stages(tuning: Tuning, rails: bool) -> tuple[Stage, ...]:
+    bypass = tuning.bypass_scope
+    sms = -(-tuning.sms // 2) if rails else tuning.sms
+    stages = (
+        Stage("rank sum", "local", bypass, sms, "sum a token's rows on the experts' rank"),
+        Stage("node sum", "nvlink", tuning.nvlink_scope, sms, "pull and sum the ranks' sums"),
+        Stage("rail", "rail", tuning.rail_scope, sms, "send each other node's sum home"),
+        Stage("bypass", "bypass", bypass, sms, "the home node's sum needs no NIC"),
+        Stage("home sum", "local", bypass, sms, "sum the nodes' sums"),
+    )
+    return stages if rails else stages[:2]
+
+
+def _decode_stages(tuning: Tuning, rails: bool) -> tuple[Stage, ...]:
+    sms = tuning.decode_sms
+    stages = (
+        Stage("push", "nvlink", tuning.nvlink_scope, sms, "store each row in its rank's slot"),
+        Stage("put", "rail", tuning.rail_scope, sms, "straight to the rank, with no forwarder"),
+        Stage("receive", "local", tuning.bypass_scope, sms, "lay the slots out, or sum them"),
+    )
+    return tuple(stage for stage in stages if rails or stage.link != "rail")

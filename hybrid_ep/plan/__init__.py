@@ -1,8 +1,25 @@
 """Stages, regions and scopes, as plain data. Internal."""
 
 from hybrid_ep.plan._cluster import Cluster
+from hybrid_ep.plan._crew import WORKERS, Crew, combine_crew, dispatch_crew
+from hybrid_ep.plan._memory import Lane, round_up
 from hybrid_ep.plan._placement import Placement
 from hybrid_ep.plan._plan import Plan, Stage
 from hybrid_ep.plan._shape import SCALE_GROUP, Shape
+from hybrid_ep.plan._tuning import Tuning
 
-__all__ = ["SCALE_GROUP", "Cluster", "Placement", "Plan", "Shape", "Stage"]
+__all__ = [
+    "SCALE_GROUP",
+    "WORKERS",
+    "Cluster",
+    "Crew",
+    "Lane",
+    "Placement",
+    "Plan",
+    "Shape",
+    "Stage",
+    "Tuning",
+    "combine_crew",
+    "dispatch_crew",
+    "round_up",
+]

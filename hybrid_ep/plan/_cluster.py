@@ -39,3 +39,9 @@ class Cluster:
         local_index = forwarder - self.nodes[node].start
         step = self.node_sizes[node]
         return tuple(source for ranks in self.nodes for source in ranks[local_index::step])
+
+    @property
+    def most_sources(self) -> int:
+        """The length of the longest list that `sources` gives."""
+        smallest = min(self.node_sizes)
+        return sum(-(-size // smallest) for size in self.node_sizes)

@@ -1,0 +1,130 @@
+// What the host passes to a kernel. backend/_tuned/_abi.py mirrors it, field by field.
+//
+// Tokens are dealt to channels, one for each block, in equal runs. A token's `index` is its place
+// in its channel. Channel c of a rank exchanges rows only with channel c of other ranks.
+#pragma once
+
+#include "core/watch.cuh"
+
+namespace hep {
+
+constexpr Scope kBypass = Scope::HEP_BYPASS_SCOPE;  // For a reader on this GPU.
+constexpr Scope kNvlink = Scope::HEP_NVLINK_SCOPE;  // For a reader on another GPU of the node.
+constexpr Scope kRail = Scope::HEP_RAIL_SCOPE;      // For words that a NIC writes.
+static_assert(kNvlink == Scope::sys && kRail == Scope::sys, "only the bypass stays on one GPU");
+
+// Where this rank finds a source's greeting and rows: in which mailbox of which rank of its node.
+struct Source {
+  int via, mailbox;
+};
+
+// One end of a rail. It carries the tokens of `stream` that chose a rank in [first_rank, end_rank).
+// `near` and `far` number its ring and flags at this end and at the peer's.
+struct Link {
+  int peer, near, far, stream, first_rank, end_rank;
+};
+
+struct Counters {
+  u64 dispatch_nvlink, dispatch_rail, dispatch_dropped, combine_nvlink, combine_rail;
+};
+
+// Pinned host memory, which kernels write.
+struct Report {
+  Alarm alarm;
+  FaultRecord fault;  // One that leaves the executor usable.
+  u64 ticket;         // Written last: the counts below belong to the call with this ticket.
+  u64 skipped, rows, entries;
+};
+
+// The same for every call of an executor, or of one low-latency lane.
+struct World {
+  alignas(8) int rank, ranks, node, nodes, first_rank, node_size;
+  alignas(8) int hidden, experts, top_k;
+  alignas(8) int channel_tokens;        // A channel's capacity.
+  alignas(8) int own_mailbox;
+  alignas(8) int streams, own_stream;   // The sources that this rank forwards for, itself included.
+  alignas(8) int rings;                 // The most rail rings that any rank has on one side.
+  alignas(8) int chunk_tokens, rail_depth, nvlink_depth;
+  alignas(8) int position_bits;
+  u64 timeout_ns;
+
+  char* region;
+  char* const* regions;  // [node_size]
+  char* const* origins;  // [origin][node_size]: the outboxes, then the zero-copy buffers.
+  const Source* sources;       // [ranks]
+  const int* node_of;          // [ranks]
+  const Link* home_links;      // [nodes - 1], to this rank's forwarders.
+  const Link* forward_links;   // [streams - 1], to the sources that it forwards for.
+  const void* rail_state;
+  u64* epochs;                 // [channel]
+  u64* first_failure;
+  Counters* counters;
+  u64* expert_rows;  // [experts]
+  u64* waited_ns;    // [ranks]
+  Report* report;
+  u64* said;         // Host memory, [ranks]: who said what in a call that was skipped.
+  u64* host_counts;  // Host memory, [experts].
+
+  // Offsets in every rank's region. Those up to `inbox_notes` move by `parity_bytes` in odd calls,
+  // except a streamed call's outbox and inbox.
+  i64 parity_bytes;
+  i64 hello, greeted, greetings;
+  i64 outbox, outbox_notes, inbox, inbox_notes;
+  i64 returns, returns_notes, marks, flags, ring, tips, values;
+  // Offsets in a greeting, and its size.
+  alignas(8) int greeting_ordinals, greeting_counts, greeting_bytes;
+};
+
+enum Phase : int { kGreet = 1, kCount = 2, kMove = 4 };
+enum Layout : int { kGrouped, kPlain, kBatched };
+enum Fp8Flag : int { kCast = 1, kRoundScale = 2, kPackScales = 4 };
+
+// What a rank says instead of its call's signature when it cannot take part.
+constexpr u64 kRefused = ~0ull, kBadId = ~1ull, kOverflowed = ~2ull;
+
+struct Call {
+  alignas(8) int phases;
+  u64 signature;
+  u64 ticket;
+  const u32* crew;  // [block][warp]
+  alignas(8) int tokens;
+  alignas(8) int lead;    // Tokens of each channel that are staged while the host waits for counts.
+  alignas(8) int origin;  // Where peers read this rank's rows: a row of `World::origins`.
+
+  // The routing.
+  int* route;
+  int* entries;
+  alignas(8) int layout, local_experts;
+  alignas(8) int rows, slab_rows;  // In the output, and in each expert's part of a batched one.
+
+  // The rows, and the notes that travel beside them: top_k floats, then scales.
+  const char* x;
+  i64 x_stride;
+  char* out;
+  alignas(8) int item_bytes, pitch, note_pitch;  // On the wire. No rows travel if `pitch` is 0.
+  const float* weights;
+  float* weights_out;
+
+  // A dispatch that works out a new routing.
+  alignas(8) int routes;
+  const void* ids;
+  alignas(8) int id_bytes, align, drop;
+  const u32* placement;
+  int* summary;  // rows_needed, counts, offsets.
+  i64* topk_ids;
+
+  // A dispatch in FP8.
+  alignas(8) int fp8, scale_words;
+  const u32* scales;
+  i64 scale_row_stride, scale_column_stride;
+  u32* scales_out;
+  i64 out_slab_stride, out_row_stride, out_column_stride;
+
+  // A combine.
+  const float* values;
+  const char* bias;
+};
+
+static_assert(sizeof(World) == 8 * HEP_WORLD_WORDS && sizeof(Call) == 8 * HEP_CALL_WORDS);
+
+}  // namespace hep

@@ -1,0 +1,111 @@
+// A block's shared memory, and its view of the call.
+#pragma once
+
+#include "core/abi.cuh"
+
+namespace hep {
+
+constexpr int kWarps = HEP_WARPS;
+constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kMaxTopK = 64;
+constexpr int kMaxNodeSize = 256;
+
+// A worker is a warp that moves rows. It has a slot to itself, which a sum cuts into tiles.
+constexpr int kWorkers = 15;
+constexpr int kTiles = 4;
+constexpr int kTileBytes = 3584;
+constexpr int kSlotBytes = kTiles * kTileBytes;
+
+struct Shared {
+  char slots[kWorkers][kSlotBytes];  // Routing uses these as scratch, before any row moves.
+  u64 barriers[kWorkers][kTiles];
+  char* rows[kWorkers][kMaxTopK + 1];
+  u32 tags[kWorkers][kMaxTopK + 1];
+  char* regions[kMaxNodeSize];
+  char* origins[kMaxNodeSize];
+  u32 positions[kWarpSize];  // By warp.
+  u32 tickets[kWarpSize];    // By team.
+  u32 subtotals[kWarpSize];  // By warp, for sums across the block.
+  u32 first_bad_pair, longest;
+};
+
+static_assert(sizeof(Shared) <= HEP_SHARED_BYTES && kWarps <= kWarpSize);
+
+struct Block {
+  const World& world;
+  const Call& call;
+  Shared& shared;
+  Watch watch;
+
+  __device__ Block(const World& world, const Call& call)
+      : world(world),
+        call(call),
+        shared(*reinterpret_cast<Shared*>(ptx::dynamic_shared())),
+        watch{&world.report->alarm, world.first_failure, world.timeout_ns, 0} {}
+
+  // Sets up shared memory, and counts the call if this launch begins it. False once broken.
+  __device__ bool open() {
+    const bool begins = call.phases & kGreet;
+    watch.call = world.epochs[blockIdx.x] + begins;
+    const bool broken = ptx::load_relaxed(world.first_failure);
+    const int thread = threadIdx.x;
+    if (thread < world.node_size) shared.regions[thread] = world.regions[thread];
+    if (thread < kWorkers * kTiles) ptx::barrier_init(&shared.barriers[0][0] + thread);
+    if (thread < kWarpSize) shared.positions[thread] = shared.tickets[thread] = 0;
+    if (thread == 0) {
+      shared.first_bad_pair = ~0u;
+      shared.longest = 0;
+    }
+    ptx::fence_async_shared();
+    if (__syncthreads_or(broken)) return false;
+    if (begins && thread == 0) world.epochs[blockIdx.x] = watch.call;
+    return true;
+  }
+
+  // The number of this call. It lives on the device, so that a replayed graph moves it on too.
+  __device__ u64 epoch() const { return watch.call; }
+
+  // Consecutive calls alternate between two copies of what a peer may write one call early.
+  __device__ i64 parity() const { return (epoch() & 1) * world.parity_bytes; }
+
+  // This rank's index in its node.
+  __device__ int local() const { return world.rank - world.first_rank; }
+
+  __device__ bool in_node(int rank) const {
+    return static_cast<u32>(rank - world.first_rank) < static_cast<u32>(world.node_size);
+  }
+
+  __device__ int run_tokens() const { return ceil_div<int>(call.tokens, gridDim.x); }
+
+  __device__ int first_token(int channel) const { return channel * run_tokens(); }
+
+  __device__ int tokens_in(int channel) const {
+    return max(0, min(run_tokens(), call.tokens - first_token(channel)));
+  }
+
+  // Every role walks its channel in this order, which is what keeps rings from deadlocking.
+  __device__ u32 position(int index, int source = 0) const { return index * world.ranks + source; }
+
+  __device__ u32* scratch() const { return reinterpret_cast<u32*>(shared.slots); }
+};
+
+constexpr int kScratchWords = kWorkers * kSlotBytes / 4;
+
+// Where rows and their notes lie in a region.
+struct Area {
+  i64 rows, notes;
+
+  __device__ i64 row(const Call& call, i64 index) const { return rows + index * call.pitch; }
+  __device__ i64 note(const Call& call, i64 index) const { return notes + index * call.note_pitch; }
+};
+
+template <class T>
+__device__ __forceinline__ T* at(char* base, i64 offset) {
+  return reinterpret_cast<T*>(base + offset);
+}
+
+__device__ __forceinline__ void tally_up(u64* counter, u32 amount) {
+  if (lane_id() == 0 && amount) atomicAdd(counter, static_cast<u64>(amount));
+}
+
+}  // namespace hep

@@ -1,0 +1,136 @@
+// Teams of warps, and the marks by which they tell other teams how far they are.
+//
+// A team has one role in one channel. Its warps draw jobs in ascending position, and each shows the
+// position that it is working on. The least of those is the team's mark: all its jobs below it are
+// done. The herald publishes marks, so that no worker ever stalls on a system-wide fence.
+#pragma once
+
+#include "core/worker.cuh"
+
+namespace hep {
+
+// `Role` in plan/_crew.py mirrors this. Roles from `stage` on have marks.
+enum class Role { idle, herald, send, invite, stage, relay, deliver, rank_sum, node_sum, home_sum };
+
+constexpr u32 kFinished = ~1u, kFailed = ~0u;
+
+// A warp's line in the plan's crew.
+struct Duty {
+  u32 bits;
+
+  __device__ Role role() const { return static_cast<Role>(bits & 15); }
+  __device__ int team() const { return bits >> 4 & 31; }  // Its first warp.
+  __device__ int worker() const { return bits >> 9 & 15; }
+  __device__ int channel() const { return bits >> 16; }
+};
+
+__device__ __forceinline__ Duty duty_of(const Block& block, int warp) {
+  return {warp < kWarps ? block.call.crew[blockIdx.x * kWarps + warp] : 0};
+}
+
+// A word that says `position` and is valid in this call only.
+__device__ __forceinline__ u64 stamp(const Block& block, u32 position) {
+  const u64 last = (1ull << block.world.position_bits) - 1;
+  return block.epoch() << block.world.position_bits | min(static_cast<u64>(position), last);
+}
+
+// Where every rank of the node keeps the mark of rank `local`'s team.
+__device__ __forceinline__ i64 mark_offset(const Block& block, Role role, int channel, int local) {
+  const int team = (static_cast<int>(role) - static_cast<int>(Role::stage)) * gridDim.x + channel;
+  return block.world.marks + (static_cast<i64>(team) * block.world.node_size + local) * 8;
+}
+
+// Waits until rank `local`'s team has done all its jobs up to `position`. Each lane may call it.
+__device__ __forceinline__ bool await_mark(const Block& block, Step step, Role role, int channel,
+                                           int local, u32 position) {
+  const u64* word = at<u64>(block.world.region, mark_offset(block, role, channel, local));
+  const u64 first = stamp(block, position + 1), spread = stamp(block, kFinished) - first;
+  const bool bypass = local == block.local();
+  return block.watch.until(step, block.world.first_rank + local, [&] {
+    const u64 mark = bypass ? ptx::load_acquire<kBypass>(word) : ptx::load_acquire<kNvlink>(word);
+    return mark - first <= spread;
+  });
+}
+
+// A warp waits for that of every rank in the node.
+__device__ __forceinline__ bool await_node(const Block& block, Step step, Role role, int channel,
+                                           u32 position) {
+  bool ok = true;
+  for (int local = lane_id(); ok && local < block.world.node_size; local += kWarpSize)
+    ok = await_mark(block, step, role, channel, local, position);
+  return all_acquired(ok);
+}
+
+// The team's next job.
+__device__ __forceinline__ int draw(const Block& block, Duty duty) {
+  u32 ticket = 0;
+  if (lane_id() == 0) ticket = atomicAdd(&block.shared.tickets[duty.team()], 1u);
+  return __shfl_sync(kAllLanes, ticket, 0);
+}
+
+// Says that this warp's earlier jobs are done. It must come before any wait in the new one.
+__device__ __forceinline__ void reach(const Block& block, u32 position) {
+  __syncwarp();
+  if (lane_id() == 0) ptx::store_release_block(&block.shared.positions[warp_id()], position);
+}
+
+__device__ __forceinline__ void retire(const Block& block, bool ok) {
+  reach(block, ok ? kFinished : kFailed);
+}
+
+// The bypass: this GPU's own readers need no system-wide fence.
+__device__ __forceinline__ void publish_here(const Block& block, Duty duty, u32 mark) {
+  const i64 offset = mark_offset(block, duty.role(), duty.channel(), block.local());
+  ptx::store_release<kBypass>(at<u64>(block.world.region, offset), stamp(block, mark));
+}
+
+// Lane w speaks for the team that starts at warp w. `teams` has a bit for each such lane.
+__device__ __forceinline__ void publish_to_node(const Block& block, u32 teams, Duty duty, u32 mark) {
+  ptx::fence<kNvlink>();
+  for (; teams; teams &= teams - 1) {
+    const int team = __ffs(teams) - 1;
+    const Duty theirs{__shfl_sync(kAllLanes, duty.bits, team)};
+    const u64 word = stamp(block, __shfl_sync(kAllLanes, mark, team));
+    const i64 offset = mark_offset(block, theirs.role(), theirs.channel(), block.local());
+    for (int local = lane_id(); local < block.world.node_size; local += kWarpSize)
+      if (local != block.local()) ptx::store_relaxed(at<u64>(block.shared.regions[local], offset), word);
+  }
+}
+
+// Publishes the marks of this block's teams until all have finished, or one of their warps fails.
+// Those warps' waits have deadlines, so this one needs none.
+__device__ __forceinline__ bool herald(const Block& block) {
+  const Duty duty = duty_of(block, lane_id());
+  const bool marked = duty.role() >= Role::stage;
+  const bool speaks = marked && duty.team() == lane_id();
+  const bool for_node = duty.role() != Role::home_sum && block.world.node_size > 1;
+  const u32 speakers = __ballot_sync(kAllLanes, speaks);
+  u32 published = 0;
+  while (__any_sync(kAllLanes, speaks && published != kFinished)) {
+    const u32 position = marked ? ptx::load_acquire_block(&block.shared.positions[lane_id()]) : 0;
+    __syncwarp();
+    if (__any_sync(kAllLanes, position == kFailed)) return false;
+    u32 mark = 0;
+    for (u32 teams = speakers; teams; teams &= teams - 1) {
+      const int team = __ffs(teams) - 1;
+      const u32 least =
+          __reduce_min_sync(kAllLanes, marked && duty.team() == team ? position : kFinished);
+      if (lane_id() == team) mark = least;
+    }
+    const bool moved = mark > published;
+    if (moved) publish_here(block, duty, published = mark);
+    if (const u32 teams = __ballot_sync(kAllLanes, moved && for_node))
+      publish_to_node(block, teams, duty, mark);
+    else
+      ptx::pause();
+  }
+  return true;
+}
+
+// Holds the kernel until the node has read a zero-copy buffer, which its owner may then refill.
+__device__ __forceinline__ void drain(const Block& block, Role readers) {
+  if (block.call.origin)
+    await_node(block, Step::drain, readers, blockIdx.x, block.position(block.world.channel_tokens));
+}
+
+}  // namespace hep

@@ -1,0 +1,40 @@
+// A streamed combine: dispatch's path backwards, with a sum before each link.
+#include "roles/sums.cuh"
+
+namespace hep {
+
+__device__ __forceinline__ bool send_home(const Block& block, Duty duty) {
+  const World& world = block.world;
+  return send(block, duty, Side::forwarder, Role::node_sum, {world.returns, world.returns_notes},
+              {world.inbox, world.inbox_notes}, [&](const Link& link, int index) {
+                return rail_slot(world, link.near, duty.channel(), index);
+              });
+}
+
+__device__ __forceinline__ bool invite_forwarders(const Block& block, Duty duty) {
+  return invite(block, duty, Side::home, [&](u32 position) {
+    return all_acquired(
+        await_mark(block, Step::home_sum, Role::home_sum, duty.channel(), block.local(), position));
+  });
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    combine(const __grid_constant__ World world, const __grid_constant__ Call call) {
+  Block block(world, call);
+  const Duty duty = duty_of(block, warp_id());
+  if (!block.open()) return;
+  write_heading(block);
+  if (!exchange_greetings(block) || !all_agree(block)) return;
+
+  const Role role = duty.role();
+  if (role == Role::rank_sum) retire(block, rank_sum(block, duty));
+  if (role == Role::node_sum) retire(block, node_sum(block, duty));
+  if (role == Role::herald && herald(block)) drain(block, Role::node_sum);
+  if constexpr (Rail::kPresent) {
+    if (role == Role::send) send_home(block, duty);
+    if (role == Role::invite) invite_forwarders(block, duty);
+    if (role == Role::home_sum) retire(block, home_sum(block, duty));
+  }
+}
+
+}  // namespace hep

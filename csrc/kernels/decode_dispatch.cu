@@ -1,0 +1,75 @@
+// A low-latency dispatch. kGreet sends and kMove receives, in one launch or in two.
+#include "roles/deliver.cuh"
+#include "roles/push.cuh"
+#include "roles/terms.cuh"
+#include "route/announce.cuh"
+#include "route/index.cuh"
+
+namespace hep {
+
+// Writes each token to every rank of this node that wants it, and once to the outbox for the rest.
+__device__ __forceinline__ void push_tokens(const Block& block, Worker& worker) {
+  const World& world = block.world;
+  const int far_rank = world.first_rank == 0 ? world.node_size : 0;
+  for_each_share(block.tokens_in(blockIdx.x), whole_row(block).end, [&](int index, Span span) {
+    const Holders holders(world, Route(block).owners(0, blockIdx.x, index),
+                          [&](u32 rank) { return block.in_node(rank) ? rank : far_rank; });
+    worker.clear();
+    holders.for_each([&](bool has, int rank, int) {
+      worker.append(has, has ? outgoing_slot(block, rank, 0, index).row : nullptr, rank);
+    });
+    stage_token(block, worker, block.first_token(blockIdx.x) + index, span, [&](int target) {
+      return reinterpret_cast<u32*>(outgoing_slot(block, worker.tags[target], 0, index).note);
+    });
+  });
+  worker.settle();
+}
+
+__device__ __forceinline__ bool put_tokens(const Block& block, int rank) {
+  const int tokens = block.tokens_in(blockIdx.x);
+  for (int base = 0; base < tokens; base += kWarpSize) {
+    const int index = base + lane_id();
+    const bool wanted =
+        index < tokens && slots_within(block.world, Route(block).owners(0, blockIdx.x, index), rank, rank + 1);
+    const auto put = [&](int first, int count) { return put_shelved(block, rank, 0, base + first, count); };
+    if (!for_each_run(__ballot_sync(kAllLanes, wanted), put)) return false;
+  }
+  return true;
+}
+
+__device__ __forceinline__ void deliver_landed(const Block& block, Worker& worker) {
+  const Route route(block);
+  const Channel channel = route.channel(blockIdx.x);
+  Arrivals arrivals;
+  for_each_share(channel.entries, whole_row(block).end, [&](int job, Span span) {
+    const HeldEntry entry(route, channel.first_entry + job);
+    const Slot slot = landed_slot(block, entry.mailbox, entry.position / block.world.ranks);
+    deliver_entry(block, worker, entry, slot.row, slot.note, span, kAgain);
+    arrivals.add(block, lane_id() == 0 && span.begin == 0, entry.mailbox);
+  });
+  tally_up(&block.world.counters->dispatch_nvlink, arrivals.nvlink);
+  tally_up(&block.world.counters->dispatch_rail, arrivals.rail);
+  worker.reclaim();
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    decode_dispatch(const __grid_constant__ World world, const __grid_constant__ Call call) {
+  Block block(world, call);
+  if (!block.open()) return;
+  const bool works = warp_id() < kWorkers;
+  Worker worker(block.shared, works ? warp_id() : 0);
+
+  if (call.phases & kGreet) {
+    if (call.routes) announce(block);
+    if (works) push_tokens(block, worker);
+    greet_everyone(block, [&](int rank) { return put_tokens(block, rank); });
+  }
+  if (!(call.phases & kMove) || !await_everyone(block)) return;
+
+  const bool skipped = !all_agree(block);
+  if (call.routes) build_route(block, skipped);
+  if (works && !skipped) deliver_landed(block, worker);
+  if (call.route) fill_gaps(block);
+}
+
+}  // namespace hep

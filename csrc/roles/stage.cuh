@@ -1,0 +1,90 @@
+// Staging: a source's row, cast if asked, and its note go to where peers will read them.
+#pragma once
+
+#include "core/cast.cuh"
+#include "core/crew.cuh"
+
+namespace hep {
+
+// Where a note's scales begin, in words. They end with it.
+__device__ __forceinline__ int scales_in_note(const Block& block) {
+  return block.call.note_pitch / 4 - block.call.scale_words;
+}
+
+// Copies a token's weights, and scales that the caller made, to the note of every target.
+template <class NoteOf>
+__device__ __forceinline__ void stage_note(const Block& block, int targets, i64 token, NoteOf note_of) {
+  const Call& call = block.call;
+  const auto spread = [&](int word, u32 value) {
+    for (int target = 0; target < targets; ++target) note_of(target)[word] = value;
+  };
+  if (call.weights)
+    for (int slot = lane_id(); slot < block.world.top_k; slot += kWarpSize)
+      spread(slot, __float_as_uint(call.weights[token * block.world.top_k + slot]));
+  if (call.scales)
+    for (int word = lane_id(); word < call.scale_words; word += kWarpSize)
+      spread(scales_in_note(block) + word,
+             call.scales[token * call.scale_row_stride + word * call.scale_column_stride]);
+}
+
+// Sends `span` of a token to every row of the worker's list. `note_of(target)` is that row's note.
+template <class NoteOf>
+__device__ __forceinline__ void stage_token(const Block& block, Worker& worker, i64 token, Span span,
+                                            NoteOf note_of) {
+  const Call& call = block.call;
+  const char* row = call.x + token * call.x_stride;
+  if (call.fp8 & kCast) {
+    for (int first = span.begin; first < span.end; first += kSlotItems) {
+      const int items = min(kSlotItems, span.end - first);
+      worker.reclaim();
+      worker.fetch(0, row + first * kItemBytes, items * kItemBytes, kOnce);
+      worker.await(0);
+      const SlotScales scales = cast_slot(worker.slot, items, call.fp8 & kRoundScale);
+      worker.scatter(first, round_up(items, 16), kAgain);
+      for (int target = 0; target < worker.count; ++target)
+        scales.store(note_of(target) + scales_in_note(block) + first / kScaleGroup,
+                     ceil_div(items, kScaleGroup));
+    }
+  } else {
+    worker.broadcast(row, span, call.item_bytes, kOnce, kAgain);
+  }
+  if (span.begin == 0) stage_note(block, worker.count, token, note_of);
+}
+
+__device__ __forceinline__ Span whole_row(const Block& block) {
+  return {0, block.call.pitch ? block.world.hidden : 0};
+}
+
+// Puts a token in the outbox. A row in a zero-copy buffer is read where it is.
+__device__ __forceinline__ void stage_in_outbox(const Block& block, Worker& worker, int token) {
+  const World& world = block.world;
+  const Area outbox{world.outbox, world.outbox_notes};
+  worker.clear();
+  worker.append(lane_id() == 0, world.region + outbox.row(block.call, token), 0);
+  stage_token(block, worker, token, block.call.origin ? Span{0, 0} : whole_row(block),
+              [&](int) { return at<u32>(world.region, outbox.note(block.call, token)); });
+}
+
+// Stages the channel's first tokens, while the host allocates the output.
+__device__ __forceinline__ void stage_lead(const Block& block) {
+  if (warp_id() >= kWorkers) return;
+  Worker worker(block.shared, warp_id());
+  const int end = min(block.call.lead, block.tokens_in(blockIdx.x));
+  for (int index = warp_id(); index < end; index += kWorkers)
+    stage_in_outbox(block, worker, block.first_token(blockIdx.x) + index);
+  worker.settle();
+}
+
+// The outbox holds a whole call, so this role never waits.
+__device__ __forceinline__ bool stage(const Block& block, Duty duty) {
+  Worker worker(block.shared, duty.worker());
+  const int first = block.first_token(duty.channel()), tokens = block.tokens_in(duty.channel());
+  for (int index; (index = block.call.lead + draw(block, duty)) < tokens;) {
+    reach(block, block.position(index));
+    stage_in_outbox(block, worker, first + index);
+    worker.settle();
+  }
+  return true;
+}
+
+}  // namespace hep

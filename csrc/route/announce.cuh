@@ -1,0 +1,107 @@
+// The source's half of routing: turns its channel's ids into seats, ordinals and counts.
+#pragma once
+
+#include "route/greeting.cuh"
+
+namespace hep {
+
+// One warp's running counts by seat, and the last token that it saw go to each rank.
+struct Histogram {
+  u32 *counts, *last_token;
+
+  // Gives the lanes that name a seat consecutive ordinals in it, in lane order.
+  __device__ u32 take(u32 seat) const {
+    const u32 alike = __match_any_sync(kAllLanes, seat);
+    const u32 ordinal = seat == kNobody ? 0 : counts[seat] + __popc(alike & lanes_below());
+    __syncwarp();
+    if (seat != kNobody && alike >> lane_id() == 1) counts[seat] = ordinal + 1;
+    __syncwarp();
+    return ordinal;
+  }
+
+  // Whether this lane's slot is the first of its token to choose `owner`.
+  __device__ bool first_choice(u32 token, u32 owner) const {
+    const u32 twins = __match_any_sync(kAllLanes, token << 16 | owner);
+    const bool first = owner != kNobody && !(twins & lanes_below()) && last_token[owner] != token + 1;
+    __syncwarp();
+    if (first) atomicMax(last_token + owner, token + 1);
+    return first;
+  }
+};
+
+// Numbers the slots of tokens [begin, end) of the channel, as if no token came before them.
+__device__ __forceinline__ void number_slots(const Block& block, Histogram histogram, int begin, int end) {
+  const World& world = block.world;
+  const Placement placement(block);
+  const Greeting greeting = own_greeting(block, blockIdx.x);
+  u16* owners = Route(block).owners(world.own_stream, blockIdx.x, 0);
+  const int stride = slot_stride(world);
+  for (int base = begin * stride; base < end * stride; base += kWarpSize) {
+    const int place = base + lane_id(), index = place / stride, slot = place % stride;
+    const bool real = index < end && slot < world.top_k;
+    const u32 pair = (block.first_token(blockIdx.x) + index) * world.top_k + slot;
+    const i64 id = real ? load_id(block.call, pair) : -1;
+    const bool chosen = id >= 0 && id < world.experts;
+    if (!chosen && id != -1) atomicMin(&block.shared.first_bad_pair, pair);
+
+    const u32 placed = chosen ? placement.by_expert[id] : ~0u;
+    const u32 owner = placed >> 16, seat = placed & 0xffff;
+    const u32 in_expert = histogram.take(seat);
+    const bool first = histogram.first_choice(index, owner);
+    const u32 in_rank = histogram.take(first ? placement.first_seat[owner + 1] - 1 : kNobody);
+
+    if (index >= end) continue;
+    greeting.seats(0)[place] = seat;
+    owners[place] = owner;
+    if (real) greeting.ordinals(index)[slot] = block.call.layout == kPlain ? in_rank : in_expert;
+  }
+}
+
+// Adds what the warps before this one counted.
+__device__ __forceinline__ void shift_ordinals(const Block& block, const u32* earlier, int begin, int end) {
+  const World& world = block.world;
+  const Placement placement(block);
+  const Greeting greeting = own_greeting(block, blockIdx.x);
+  for (int pair = begin * world.top_k + lane_id(); pair < end * world.top_k; pair += kWarpSize) {
+    u32 seat = greeting.seats(pair / world.top_k)[pair % world.top_k];
+    const u32 ordinal = greeting.ordinals(0)[pair];
+    if (seat == kNobody) continue;
+    if (block.call.layout == kPlain) seat = placement.first_seat[(placement.by_seat[seat] >> 16) + 1] - 1;
+    greeting.ordinals(0)[pair] = ordinal + earlier[seat];
+  }
+}
+
+// The whole block calls it. Each of its first warps takes a run of tokens and a histogram.
+__device__ __forceinline__ void announce(const Block& block) {
+  const World& world = block.world;
+  const int seats = world.experts + world.ranks, words = seats + world.ranks;
+  const int tokens = block.tokens_in(blockIdx.x);
+  const int steps = ceil_div(tokens * slot_stride(world), kWarpSize);
+  const int warps = max(1, min(min(kWarps, kScratchWords / words), steps));
+  for (int word = threadIdx.x; word < warps * words; word += kThreads) block.scratch()[word] = 0;
+  __syncthreads();
+
+  const int run = ceil_div(tokens, warps);
+  const int begin = min(tokens, warp_id() * run), end = min(tokens, begin + run);
+  u32* counts = block.scratch() + min(warp_id(), warps - 1) * words;
+  number_slots(block, {counts, counts + seats}, begin, end);
+  __syncthreads();
+
+  for (int seat = threadIdx.x; seat < seats; seat += kThreads) {
+    u32 total = 0;
+    for (int warp = 0; warp < warps; ++warp) {
+      u32& count = block.scratch()[warp * words + seat];
+      const u32 own = count;
+      count = total;
+      total += own;
+    }
+    own_greeting(block, blockIdx.x).counts()[seat] = total;
+  }
+  __syncthreads();
+
+  if (warp_id() > 0) shift_ordinals(block, counts, begin, end);
+  ptx::fence_async_shared();  // The scratch becomes slots again.
+  __syncthreads();
+}
+
+}  // namespace hep

@@ -1,0 +1,215 @@
+// Greetings: in every call, each channel of each rank tells all ranks which call it is in.
+//
+// All ranks read the same greetings, so all skip a call that one of them cannot make. A greeting
+// also proves that its sender has finished its previous call, which frees every buffer of that call.
+// When a dispatch brings new ids, the greeting carries the routing too.
+#pragma once
+
+#include HEP_TRANSPORT
+#include "core/worker.cuh"
+#include "route/route.cuh"
+
+namespace hep {
+
+struct alignas(16) Heading {
+  u64 said;  // The call's signature, or why this rank cannot take part.
+  int first_token, tokens;
+  int origin;
+  int bad_token;
+  i64 bad_id;
+};
+
+struct Greeting {
+  const World& world;
+  char* bytes;
+
+  __device__ Heading& heading() const { return *at<Heading>(bytes, 0); }
+  __device__ u16* seats(int index) const {
+    return at<u16>(bytes, sizeof(Heading)) + static_cast<i64>(index) * slot_stride(world);
+  }
+  // For each slot, how many earlier rows of this channel go to the same expert (plain: rank).
+  __device__ u32* ordinals(int index) const {
+    return at<u32>(bytes, world.greeting_ordinals) + static_cast<i64>(index) * world.top_k;
+  }
+  __device__ u32* counts() const { return at<u32>(bytes, world.greeting_counts); }  // By seat.
+};
+
+__device__ __forceinline__ i64 greeting_offset(const Block& block, int mailbox, int channel) {
+  const i64 number = static_cast<i64>(mailbox) * gridDim.x + channel;
+  return block.world.greetings + block.parity() + number * block.world.greeting_bytes;
+}
+
+__device__ __forceinline__ Greeting own_greeting(const Block& block, int channel) {
+  return {block.world, block.world.region + greeting_offset(block, block.world.own_mailbox, channel)};
+}
+
+__device__ __forceinline__ Greeting greeting_of(const Block& block, Source source, int channel) {
+  return {block.world,
+          block.shared.regions[source.via] + greeting_offset(block, source.mailbox, channel)};
+}
+
+// The word in `words` that holds the epoch once `sender`'s channel has spoken.
+__device__ __forceinline__ i64 flag_offset(const Block& block, i64 words, int sender, int channel) {
+  return words + block.parity() + (static_cast<i64>(sender) * gridDim.x + channel) * 8;
+}
+
+// A new routing needs the counts of all channels. Other calls hear only their own.
+struct Heard {
+  int first, count;
+
+  __device__ explicit Heard(const Call& call)
+      : first(call.routes ? 0 : blockIdx.x), count(call.routes ? gridDim.x : 1) {}
+};
+
+__device__ __forceinline__ i64 load_id(const Call& call, i64 pair) {
+  if (call.id_bytes == 8) return static_cast<const i64*>(call.ids)[pair];
+  if (call.id_bytes == 4) return static_cast<const int*>(call.ids)[pair];
+  return static_cast<const short*>(call.ids)[pair];
+}
+
+// Completes this channel's greeting. The whole block calls it.
+__device__ __forceinline__ void write_heading(const Block& block) {
+  const Call& call = block.call;
+  if (threadIdx.x == 0) {
+    Heading heading{call.signature, block.first_token(blockIdx.x), block.tokens_in(blockIdx.x),
+                    call.origin, 0, 0};
+    if (const u32 pair = block.shared.first_bad_pair; pair != ~0u) {
+      heading.said = kBadId;
+      heading.bad_token = pair / block.world.top_k;
+      heading.bad_id = load_id(call, pair);
+    } else if (!call.routes && call.route && Route(block).channel(blockIdx.x).overflowed) {
+      heading.said = kOverflowed;
+    }
+    own_greeting(block, blockIdx.x).heading() = heading;
+  }
+  __syncthreads();
+}
+
+// Calls `copy(offset, bytes)` for the parts of the greeting that ranks [first, end) need.
+template <class Copy>
+__device__ __forceinline__ bool for_each_part(const Block& block, int first, int end, Copy copy) {
+  if (!block.call.routes) return copy(0, sizeof(Heading));
+  const World& world = block.world;
+  const Placement placement(block);
+  const int from = placement.first_seat[first] * 4 & ~15;
+  const int to = round_up<int>(placement.first_seat[end] * 4, 16);
+  const int ordinal_bytes = round_up(block.tokens_in(blockIdx.x) * world.top_k * 4, 16);
+  return copy(0, world.greeting_ordinals + ordinal_bytes) &&
+         copy(world.greeting_counts + from, to - from);
+}
+
+__device__ __forceinline__ Rail rail_of(const Block& block, int channel) {
+  return {block.world.region, block.world.rail_state, channel};
+}
+
+// A warp sends the greeting to a mailbox on another node, for ranks [first, end). The flag follows
+// whatever else the warp has put to that peer.
+__device__ __forceinline__ bool post_greeting(const Block& block, int peer, int mailbox, int first,
+                                              int end) {
+  const Rail rail = rail_of(block, blockIdx.x);
+  const i64 from = greeting_offset(block, block.world.own_mailbox, blockIdx.x);
+  const i64 to = greeting_offset(block, mailbox, blockIdx.x);
+  const auto put = [&](int offset, int bytes) {
+    return rail.put(block.watch, peer, to + offset, from + offset, bytes);
+  };
+  return for_each_part(block, first, end, put) &&
+         rail.signal(block.watch, peer, flag_offset(block, block.world.greeted, mailbox, blockIdx.x),
+                     block.epoch());
+}
+
+// A thread waits for a flag that `rank` sets.
+__device__ __forceinline__ bool await_flag(const Block& block, i64 offset, int rank, bool timed) {
+  const u64* word = at<u64>(block.world.region, offset);
+  const u64 began = timed ? ptx::now_ns() : 0;
+  const bool ok = block.watch.until(Step::greet, rank, [&] {
+    if (rank == block.world.rank) return ptx::load_acquire<kBypass>(word) == block.epoch();
+    return ptx::load_acquire<Scope::sys>(word) == block.epoch();
+  });
+  if (timed && rank != block.world.rank) atomicAdd(block.world.waited_ns + rank, ptx::now_ns() - began);
+  return ok;
+}
+
+// The block waits for the flags of ranks [first_rank, first_rank + senders).
+__device__ __forceinline__ bool await_flags(const Block& block, i64 words, int first_rank, int senders) {
+  const Heard heard(block.call);
+  bool ok = true;
+  for (int flag = threadIdx.x; ok && flag < senders * heard.count; flag += kThreads) {
+    const int sender = flag / heard.count, channel = heard.first + flag % heard.count;
+    ok = await_flag(block, flag_offset(block, words, sender, channel), first_rank + sender,
+                    blockIdx.x == 0 && channel == 0);
+  }
+  return __syncthreads_and(ok);
+}
+
+// A thread sets a flag of a rank in this node, after all that the block has written.
+__device__ __forceinline__ void set_flag(const Block& block, int local, i64 offset) {
+  u64* word = at<u64>(block.shared.regions[local], offset);
+  if (local == block.local())
+    ptx::store_release<kBypass>(word, block.epoch());
+  else
+    ptx::store_release<kNvlink>(word, block.epoch());
+}
+
+// Tells the host who said what, unless it has yet to take an earlier fault.
+__device__ __forceinline__ void report_skip(const Block& block) {
+  const World& world = block.world;
+  FaultRecord& record = world.report->fault;
+  if (__syncthreads_or(ptx::load_relaxed(&record.fault) != 0)) return;
+  const Heard heard(block.call);
+  for (int source = threadIdx.x; source < world.ranks; source += kThreads) {
+    Heading heading{};
+    for (int channel = 0; channel < heard.count && heading.said != kBadId; ++channel)
+      heading = greeting_of(block, world.sources[source], heard.first + channel).heading();
+    world.said[source] = heading.said;
+    if (source == world.rank)
+      record = {0, 0, block.epoch(), 0, static_cast<u64>(heading.bad_token),
+                static_cast<u64>(heading.bad_id)};
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) ptx::store_release<Scope::sys>(&record.fault, static_cast<u64>(Fault::skipped));
+}
+
+// Reads the greetings that have arrived. False, on all ranks alike, if the call must be skipped.
+__device__ __forceinline__ bool all_agree(const Block& block) {
+  const World& world = block.world;
+  const Heard heard(block.call);
+  bool agree = true;
+  for (int item = threadIdx.x; item < world.ranks * heard.count; item += kThreads) {
+    const int source = item / heard.count, channel = heard.first + item % heard.count;
+    const Heading heading = greeting_of(block, world.sources[source], channel).heading();
+    agree &= heading.said == block.call.signature;
+    if (channel != blockIdx.x) continue;
+    atomicMax(&block.shared.longest, static_cast<u32>(heading.tokens));
+    if (const int local = source - world.first_rank; block.in_node(source))
+      block.shared.origins[local] = world.origins[heading.origin * world.node_size + local];
+  }
+  if (__syncthreads_and(agree)) return block.call.signature != kRefused;
+  // A rank that refused or overflowed has its own error already.
+  const u64 said = own_greeting(block, blockIdx.x).heading().said;
+  if (blockIdx.x == 0 && said != kRefused && said != kOverflowed) report_skip(block);
+  return false;
+}
+
+// A streamed call's greetings cross each rail once. Forwarders then tell their nodes, whose ranks
+// read the greetings where they lie.
+__device__ __forceinline__ bool exchange_greetings(const Block& block) {
+  const World& world = block.world;
+  if constexpr (Rail::kPresent) {
+    bool ok = true;
+    for (int number = warp_id(); ok && number < world.nodes - 1; number += kWarps) {
+      const Link link = world.home_links[number];
+      ok = post_greeting(block, link.peer, link.far, link.first_rank, link.end_rank);
+    }
+    for (int number = threadIdx.x; ok && number < world.streams - 1; number += kThreads) {
+      const Link link = world.forward_links[number];
+      ok = await_flag(block, flag_offset(block, world.greeted, link.near, blockIdx.x), link.peer,
+                      blockIdx.x == 0);
+    }
+    if (!__syncthreads_and(ok)) return false;
+  }
+  if (static_cast<int>(threadIdx.x) < world.node_size)
+    set_flag(block, threadIdx.x, flag_offset(block, world.hello, block.local(), blockIdx.x));
+  return await_flags(block, world.hello, world.first_rank, world.node_size);
+}
+
+}  // namespace hep

@@ -1,0 +1,128 @@
+// A routing as a handle stores it, and the placement's tables. backend/_tuned/_routes.py sizes them.
+#pragma once
+
+#include "core/block.cuh"
+
+namespace hep {
+
+constexpr u32 kNobody = 0xffff;  // In place of a rank or a seat: the slot chose no expert.
+
+// Seats number the experts rank by rank. After each rank's experts comes one more seat, which
+// counts the tokens that go to that rank.
+struct Placement {
+  const u32* by_expert;   // owner << 16 | seat
+  const u32* by_seat;     // owner << 16 | expert
+  const u32* first_seat;  // [ranks + 1]
+
+  __device__ explicit Placement(const Block& block)
+      : by_expert(block.call.placement),
+        by_seat(by_expert + block.world.experts),
+        first_seat(by_seat + block.world.experts + block.world.ranks) {}
+};
+
+// A token's slots are stored as 16-bit numbers, padded with kNobody to whole 16-byte vectors.
+__device__ __forceinline__ int slot_stride(const World& world) { return round_up(world.top_k, 8); }
+
+// Which of a token's slots hold a number in [first, end), as bits.
+__device__ __forceinline__ u64 slots_within(const World& world, const u16* slots, u32 first, u32 end) {
+  u64 found = 0;
+  for (int slot = 0; slot < world.top_k; slot += 8) {
+    const uint4 vector = *reinterpret_cast<const uint4*>(slots + slot);
+    const u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
+    u32 bits = 0;
+#pragma unroll
+    for (int half = 0; half < 8; ++half)
+      bits |= ((words[half / 2] >> 16 * (half % 2) & 0xffff) - first < end - first) << half;
+    found |= static_cast<u64>(bits) << slot;
+  }
+  return found;
+}
+
+// A token that came to this rank. Its `top_k` targets follow it.
+struct alignas(16) Entry {
+  u32 position;
+  int token;  // On its source.
+  u16 via, mailbox;
+  int plain_row;
+};
+
+// A target is the slot's row in the output, or in the plain layout its local expert.
+constexpr int kElsewhere = -1, kDropped = -2;
+
+struct alignas(16) Channel {
+  int first_entry, entries;
+  int longest;     // The most tokens that any stream has in it.
+  int overflowed;  // Rows were lost that the caller did not allow to drop.
+};
+
+// Rows of the output that hold no token.
+struct Gap {
+  int begin, end;
+};
+
+struct Route {
+  const World& world;
+  const Call& call;
+
+  __device__ explicit Route(const Block& block) : world(block.world), call(block.call) {}
+
+  __device__ Channel& channel(int channel) const {
+    return reinterpret_cast<Channel*>(call.route)[channel];
+  }
+
+  // The rank that each slot of a token chose, for every stream that this rank forwards.
+  __device__ u16* owners(int stream, int channel, int index) const {
+    const i64 token = (static_cast<i64>(stream) * gridDim.x + channel) * world.channel_tokens + index;
+    return reinterpret_cast<u16*>(&this->channel(gridDim.x)) + token * slot_stride(world);
+  }
+
+  // One after each local expert, then the rows past the end.
+  __device__ Gap* gaps() const { return reinterpret_cast<Gap*>(owners(world.streams, 0, 0)); }
+
+  // Each channel's entries are together, in ascending position.
+  __device__ Entry* entry(int number) const {
+    const int words = sizeof(Entry) / 4 + round_up(world.top_k, 4);
+    return reinterpret_cast<Entry*>(call.entries + static_cast<i64>(number) * words);
+  }
+
+  __device__ int* targets(int number) const { return reinterpret_cast<int*>(entry(number) + 1); }
+};
+
+// An entry as a warp holds it: lane k has the targets of slots k and k + 32.
+struct HeldEntry : Entry {
+  int low, high;
+
+  __device__ HeldEntry(const Route& route, int number) : Entry(*route.entry(number)) {
+    const int* targets = route.targets(number) + lane_id();
+    low = lane_id() < route.world.top_k ? targets[0] : kElsewhere;
+    high = lane_id() + kWarpSize < route.world.top_k ? targets[kWarpSize] : kElsewhere;
+  }
+
+  // Calls `visit(slot, target)` on every lane, once or twice. Slots past top_k are kElsewhere.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_slot(const World& world, Visit visit) const {
+    visit(lane_id(), low);
+    if (world.top_k > kWarpSize) visit(lane_id() + kWarpSize, high);
+  }
+
+  // Calls `visit(has, row)` on every lane, once or twice, so that each row of the entry comes once.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_row(const Block& block, Visit visit) const {
+    if (block.call.layout == kPlain) return visit(lane_id() == 0 && plain_row >= 0, plain_row);
+    for_each_slot(block.world, [&](int, int row) { visit(row >= 0, row); });
+  }
+
+  // Where a slot's weight lies among the output's.
+  __device__ i64 weight_index(const Block& block, int slot, int target) const {
+    if (block.call.layout != kPlain) return target;
+    return static_cast<i64>(plain_row) * block.world.top_k + slot;
+  }
+
+  __device__ int first_slot() const {
+    const u32 lows = __ballot_sync(kAllLanes, low != kElsewhere);
+    const u32 highs = __ballot_sync(kAllLanes, high != kElsewhere);
+    return __ffsll(static_cast<i64>(static_cast<u64>(highs) << kWarpSize | lows)) - 1;
+  }
+};
+
+}  // namespace hep

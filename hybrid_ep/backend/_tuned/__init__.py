@@ -1,0 +1,6 @@
+"""The host side of the CUDA kernels, which the `intranode`, `nvshmem` and `ibgda` backends share."""
+
+from hybrid_ep.backend._tuned._backend import TunedBackend
+from hybrid_ep.backend._tuned._transport import Transport
+
+__all__ = ["Transport", "TunedBackend"]

@@ -1,0 +1,76 @@
+"""The zero-copy buffers, which peers read in place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from hybrid_ep._errors import ConfigError
+from hybrid_ep.allocator import Region
+from hybrid_ep.backend._interface import BufferKind, Context
+from hybrid_ep.backend._tuned._gpu import Gpu
+from hybrid_ep.backend._tuned._transport import Transport
+from hybrid_ep.backend._tuned._worlds import Worlds
+
+
+@dataclass(slots=True)
+class Buffer:
+    """`origin` is its number in a greeting. Its last call ran on `stream`, until `checkpoint`."""
+
+    kind: BufferKind
+    origin: int
+    region: Region
+    rows: torch.Tensor
+    stream: int
+    checkpoint: Callable[[], None] | None = None
+
+
+class Buffers:
+    def __init__(self, context: Context, gpu: Gpu, transport: Transport, worlds: Worlds) -> None:
+        self._context, self._gpu, self._transport, self._worlds = context, gpu, transport, worlds
+        self._by_origin: dict[int, Buffer] = {}
+        self.by_address: dict[int, Buffer] = {}
+
+    def fetch(self, kind: BufferKind, index: int) -> torch.Tensor:
+        """A kernel that lends a buffer ends after its last reader, so waiting for it is enough."""
+        origin = 1 + 2 * index + (kind == "combine")
+        buffer = self._by_origin.get(origin) or self._allocate(kind, origin)
+        if buffer.checkpoint is not None:
+            buffer.checkpoint()
+        elif (stream := self._gpu.current()) != buffer.stream:
+            self._gpu.order(stream, after=buffer.stream)
+        return buffer.rows
+
+    def lend(self, buffer: Buffer, stream: int, started: bool) -> None:
+        """Notes that a call which reads `buffer` has just been launched on `stream`."""
+        buffer.stream = stream
+        buffer.checkpoint = self._gpu.checkpoint(stream) if started else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.region.nbytes for buffer in self._by_origin.values())
+
+    def close(self, peers_alive: bool) -> None:
+        regions = [buffer.region for buffer in self._by_origin.values()]
+        self._by_origin.clear()
+        self.by_address.clear()
+        for region in regions:
+            region.close(peers_alive)
+
+    def _allocate(self, kind: BufferKind, origin: int) -> Buffer:
+        if self._gpu.capturing():
+            raise ConfigError(
+                f"{kind}_buffer allocates on first use, which a CUDA graph cannot capture: "
+                "run the same calls once before capturing"
+            )
+        context, shape = self._context, self._context.plan.shape
+        tokens = max(shape.max_tokens, shape.decode_tokens)
+        count = context.buffer_rows if kind == "combine" else tokens
+        region = self._transport.allocate(max(count, 1) * shape.row_bytes)
+        self._worlds.set_origin(origin, region)
+        with torch.inference_mode(False):
+            rows = region.tensor()[: count * shape.row_bytes].view(context.dtype)
+            rows = rows.view(count, shape.hidden)
+        buffer = Buffer(kind, origin, region, rows, self._gpu.current())
+        self._by_origin[origin] = self.by_address[region.address] = buffer
+        return buffer

@@ -1,0 +1,134 @@
+"""Reads what kernels report to the host, and words the errors."""
+
+from collections import Counter
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+from hybrid_ep._errors import CapacityError, Error, InputError, PeerError
+from hybrid_ep.allocator import HostWords
+from hybrid_ep.backend._tuned import _abi
+from hybrid_ep.jit import wait_word
+
+# These mirror csrc/core/watch.cuh, and `Report` in csrc/core/abi.cuh.
+STEPS = (
+    "greet",
+    "stage",
+    "rail",
+    "forward",
+    "deliver",
+    "rank sum",
+    "node sum",
+    "home sum",
+    "drain",
+)
+_ABORT, _FATAL, _FAULT, _TICKET, _SKIPPED, _ROWS, _ENTRIES, _WORDS = 0, 1, 7, 13, 14, 15, 16, 17
+
+
+class Fault(IntEnum):
+    NONE = 0
+    TIMEOUT = 1
+    TRANSPORT = 2
+    SKIPPED = 3
+    OVERFLOW = 4
+
+
+class Record(NamedTuple):
+    fault: int
+    step: int
+    call: int
+    peer: int
+    detail: int
+    extra: int
+
+
+class Counts(NamedTuple):
+    rows: int
+    entries: int
+    by_expert: list[int]
+
+
+class Report:
+    """Pinned memory that kernels write, and that the host reads without waiting for them."""
+
+    def __init__(
+        self, allocate: Callable[[int], HostWords], rank: int, ranks: int, experts: int
+    ) -> None:
+        self._memory = allocate(_WORDS + ranks + experts)
+        self._words = memoryview(self._memory.array).cast("B").cast("Q")
+        self._rank, self._ranks, self._experts = rank, ranks, experts
+        self._tickets = 0
+        self.address = self._memory.address
+        self.said_address = self.address + 8 * _WORDS
+        self.counts_address = self.said_address + 8 * ranks
+
+    @property
+    def aborted(self) -> bool:
+        return bool(self._words[_ABORT])
+
+    def abort(self) -> None:
+        """Ends every wait of every kernel, for good."""
+        self._words[_ABORT] = 1
+
+    def fatal(self) -> Record:
+        return self._record(_FATAL)
+
+    def new_ticket(self) -> int:
+        self._tickets += 1
+        return self._tickets
+
+    def await_counts(self, ticket: int, timeout: float) -> bool:
+        """False if the executor broke, or the time ran out."""
+        return wait_word(self.address + 8 * _TICKET, ticket, self.address + 8 * _ABORT, timeout)
+
+    def counts(self, local_experts: int) -> Counts | None:
+        """What `await_counts` waited for, or None if the call was skipped."""
+        words, first = self._words, _WORDS + self._ranks
+        if words[_SKIPPED]:
+            return None
+        return Counts(words[_ROWS], words[_ENTRIES], words[first : first + local_experts].tolist())
+
+    def take_fault(self) -> Error | None:
+        """The error, if any, that leaves the executor usable."""
+        if not self._words[_FAULT]:
+            return None
+        record = self._record(_FAULT)
+        said = self._words[_WORDS : _WORDS + self._ranks].tolist()
+        self._words[_FAULT] = Fault.NONE
+        if record.fault == Fault.OVERFLOW:
+            return CapacityError(
+                f"a dispatch needs {record.detail} rows on rank {self._rank}, and has room for "
+                f"{record.extra}: raise max_rows, or pass overflow='drop'"
+            )
+        if said[self._rank] == _abi.BAD_ID:
+            bad_id = record.extra - (record.extra >> 63 << 64)
+            return InputError(
+                f"token {record.detail} on rank {self._rank} names expert {bad_id}: ids must be "
+                f"from 0 to {self._experts - 1}, or -1 for none, and at most top_k for a token"
+            )
+        return _skipped(said)
+
+    def close(self) -> None:
+        self._words.release()
+        self._memory.close()
+
+    def _record(self, first: int) -> Record:
+        return Record(*self._words[first : first + len(Record._fields)])
+
+
+def _skipped(said: list[int]) -> PeerError:
+    excuses = {
+        _abi.REFUSED: "rejected their input",
+        _abi.BAD_ID: "named an expert that does not exist",
+        _abi.OVERFLOWED: "had no room for the rows of this handle",
+    }
+    for word, excuse in excuses.items():
+        if ranks := [rank for rank, theirs in enumerate(said) if theirs == word]:
+            return PeerError(f"a call was skipped: ranks {ranks} {excuse}. See their errors", ranks)
+    common, _ = Counter(said).most_common(1)[0]
+    ranks = [rank for rank, theirs in enumerate(said) if theirs != common]
+    return PeerError(
+        f"a call was skipped: ranks {ranks} made another call than the rest. All ranks must make "
+        "the same calls in the same order, with the same options and handles",
+        ranks,
+    )

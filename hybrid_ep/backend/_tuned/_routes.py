@@ -1,0 +1,56 @@
+"""The memory of a routing and of a placement, laid out as csrc/route/route.cuh reads them."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from hybrid_ep._errors import ConfigError
+from hybrid_ep.backend._tuned._abi import SCRATCH_WORDS, World
+from hybrid_ep.plan import Placement, round_up
+
+
+@dataclass(slots=True)
+class Route:
+    """A `Routing`'s state. `stream` is the one that allocated its memory."""
+
+    memory: torch.Tensor
+    address: int
+    entries: int
+    local_experts: int
+    slab_rows: int
+    stream: int
+
+
+class RouteSizes:
+    """One allocation holds the route, its entries, and last the counts that the caller gets."""
+
+    def __init__(self, world: World, channels: int) -> None:
+        tokens = channels * world.channel_tokens
+        owner_words = world.streams * tokens * round_up(world.top_k, 8) // 2
+        self._fixed_words = 4 * channels + owner_words
+        self._entry_words = 4 + round_up(world.top_k, 4)
+        self.most_entries = world.ranks * tokens
+
+    def offsets(self, local_experts: int, entries: int) -> tuple[int, int]:
+        """Where the entries and the summary begin, in 32-bit words."""
+        first_entry = self._fixed_words + round_up(2 * (local_experts + 1), 4)
+        return first_entry, first_entry + entries * self._entry_words
+
+
+def placement_table(placement: Placement) -> list[int]:
+    """The words of a `Placement`: by expert, by seat, and each rank's first seat."""
+    most = max(map(len, placement.experts))
+    room = (SCRATCH_WORDS - 1) // (2 * placement.ranks + 2) - 1
+    if most > room:
+        raise ConfigError(
+            f"the placement gives one rank {most} experts, and among {placement.ranks} ranks the "
+            f"kernels take {room}: spread them more evenly"
+        )
+    first_seat = [0, *accumulate(len(experts) + 1 for experts in placement.experts)]
+    by_expert, by_seat = [0] * len(placement.owners), [0] * first_seat[-1]
+    for rank, experts in enumerate(placement.experts):
+        for seat, expert in enumerate(experts, first_seat[rank]):
+            by_expert[expert] = rank << 16 | seat
+            by_seat[seat] = rank << 16 | expert
+    return by_expert + by_seat + first_seat

@@ -1,0 +1,158 @@
+"""What a tuned backend holds from construction to close, and whether it still works."""
+
+from contextlib import ExitStack
+
+import torch
+
+from hybrid_ep._errors import ConfigError, Error, PeerError
+from hybrid_ep.backend._blame import Witness
+from hybrid_ep.backend._interface import Context
+from hybrid_ep.backend._tuned import _abi, _kernels
+from hybrid_ep.backend._tuned._buffers import Buffers
+from hybrid_ep.backend._tuned._faults import STEPS, Counts, Fault, Report
+from hybrid_ep.backend._tuned._gpu import Gpu
+from hybrid_ep.backend._tuned._lanes import LaneQueue
+from hybrid_ep.backend._tuned._routes import RouteSizes, placement_table
+from hybrid_ep.backend._tuned._transport import Transport
+from hybrid_ep.backend._tuned._worlds import Worlds
+from hybrid_ep.jit import Module
+from hybrid_ep.plan import Placement
+
+_HOST_GRACE = 5.0
+"""Seconds that the host waits past the timeout, so that the kernel's better report comes first."""
+
+
+class Runtime:
+    def __init__(self, context: Context, gpu: Gpu, transport_type: type[Transport]) -> None:
+        self._context, self._gpu = context, gpu
+        self._broken: PeerError | None = None
+        self._healthy = False
+        self._placements: dict[Placement, int] = {}
+        with ExitStack() as self._resources:
+            self._open(transport_type)
+            self._resources = self._resources.pop_all()
+
+    def _open(self, transport_type: type[Transport]) -> None:
+        context, gpu, on_close = self._context, self._gpu, self._resources.callback
+        plan, peers = context.plan, context.peers
+        transport = transport_type(context)
+        on_close(lambda: transport.close(self._healthy))
+        modules = self._load(transport)
+        self.region = transport.allocate(plan.memory.nbytes)
+        on_close(lambda: self.region.close(self._healthy))
+        for module in modules.values():
+            transport.attach(module)
+            on_close(transport.detach, module)
+
+        self.report = Report(gpu.host_words, peers.rank, peers.size, plan.shape.num_experts)
+        on_close(self.report.close)
+        self.worlds = Worlds(context, self.region, self.report, transport.state)
+        self._first_epoch = int(self.worlds.epochs[0, 0])
+        self.buffers = Buffers(context, gpu, transport, self.worlds)
+        on_close(lambda: self.buffers.close(self._healthy))
+        self.crews = {
+            name: self.worlds.table(_kernels.encode(crew), torch.int32).data_ptr()
+            for name, crew in _kernels.crews(plan).items()
+        }
+        self.streamed = self._queue(modules, self.worlds.streamed, streamed=True)
+        self.decode = [self._queue(modules, world, streamed=False) for world in self.worlds.decode]
+        self._witness = Witness(peers, self._calls_begun)
+        on_close(self._witness.close)
+        peers.gather(None, "the end of construction")
+        self._healthy = True
+
+    def _load(self, transport: Transport) -> dict[str, Module]:
+        plan, gpu = self._context.plan, self._gpu
+        families = list(_kernels.block_warps(plan))
+        modules: list[Module] = []
+        failure = None
+        try:
+            specs = [_kernels.kernel_spec(plan, family, gpu.arch) for family in families]
+            modules = gpu.load([transport.specialise(spec) for spec in specs])
+        except Error as error:
+            failure = str(error)
+        for module in modules:
+            self._resources.callback(module.unload)
+        for rank, theirs in enumerate(self._context.peers.gather(failure, "compiling the kernels")):
+            if theirs is not None:
+                raise ConfigError(f"rank {rank} cannot build the kernels: {theirs}")
+        return dict(zip(families, modules, strict=True))
+
+    def _queue(self, modules: dict[str, Module], world: _abi.World, streamed: bool) -> LaneQueue:
+        plan = self._context.plan
+        prefix, blocks = ("", plan.sms) if streamed else ("decode_", plan.tuning.decode_sms)
+        warps = _kernels.block_warps(plan)
+        dispatch, combine = (
+            modules[family].launcher(family, blocks, 32 * warps[family], _abi.SHARED_BYTES, world)
+            for family in (f"{prefix}dispatch", f"{prefix}combine")
+        )
+        return LaneQueue(self._gpu, dispatch, combine, RouteSizes(world, blocks), streamed)
+
+    def placement(self, placement: Placement) -> int:
+        """The address of its table, which is kept for good, since captured graphs point to it."""
+        address = self._placements.get(placement)
+        if address is None:
+            if self._gpu.capturing():
+                raise ConfigError(
+                    "a placement is copied to the GPU on first use, which a CUDA graph cannot "
+                    "capture: run the same calls once before capturing"
+                )
+            table = self.worlds.table(placement_table(placement), torch.int32)
+            address = self._placements[placement] = table.data_ptr()
+        return address
+
+    def counts(self, ticket: int, local_experts: int) -> Counts:
+        """Waits on the host for a dispatch's counts, or raises its fault."""
+        try:
+            arrived = self.report.await_counts(ticket, self._context.timeout + _HOST_GRACE)
+        except KeyboardInterrupt:
+            self._give_up("this rank was interrupted while it waited for its peers")
+            raise
+        if not arrived and not self.report.aborted:
+            self._give_up("the work queued on this rank's stream outlasted the timeout")
+        counts = self.report.counts(local_experts) if arrived else None
+        if counts is None:
+            raise self.fault() or PeerError("a call was skipped: see the other ranks' errors")
+        return counts
+
+    def fault(self) -> Error | None:
+        return self.failure() if self.report.aborted else self.report.take_fault()
+
+    def failure(self) -> PeerError:
+        """Why the executor is broken."""
+        if self._broken is None:
+            record = self.report.fatal()
+            step = STEPS[record.step]
+            if record.fault == Fault.TRANSPORT:
+                self._broken = PeerError(
+                    f"the NIC failed to reach rank {record.peer} in stage '{step}' (syndrome "
+                    f"{record.detail:#x}): check that rank and its link, then restart",
+                    [record.peer],
+                )
+            else:
+                self._broken = self._witness.blame(self._calls_begun(), step, record.peer)
+        return self._broken
+
+    def synchronize(self) -> None:
+        try:
+            self._gpu.synchronize({queue.stream for queue in (self.streamed, *self.decode)})
+        except KeyboardInterrupt:
+            self._give_up("this rank was interrupted while it waited for its peers")
+            raise
+
+    def close(self) -> None:
+        with self._resources:
+            try:
+                self.synchronize()
+            finally:
+                self._healthy = not self.report.aborted
+                self.synchronize()  # An interrupt has aborted the kernels, but they must end.
+
+    def _give_up(self, reason: str) -> None:
+        self._broken = PeerError(f"{reason}: close this executor", [self._context.peers.rank])
+        self.report.abort()
+
+    def _calls_begun(self) -> int:
+        """Read from the device, which alone knows of graph replays and of a stalled stream."""
+        epochs = self._gpu.read_now(self.worlds.epochs)[:, 0].tolist()
+        return sum((epoch - self._first_epoch) % 2**64 for epoch in epochs)

@@ -1,0 +1,20 @@
+"""The choices that change a plan's speed and memory, and never its results."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Scope = Literal["gpu", "sys"]
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """A topology's `kernels` section, with every `auto` decided."""
+
+    sms: int
+    decode_sms: int
+    chunk_tokens: int
+    rail_depth: int
+    nvlink_depth: int
+    bypass_scope: Scope
+    nvlink_scope: Scope
+    rail_scope: Scope

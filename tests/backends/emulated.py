@@ -1,0 +1,73 @@
+"""The `emulated` backend: the tuned backends' own Python and CUDA sources, run on the CPU."""
+
+from pathlib import Path
+
+import torch
+
+from hybrid_ep.backend import register_backend
+from hybrid_ep.backend._tuned import Transport, TunedBackend
+from tests.emulator import EmulatedHostWords, EmulatedRegion, load
+
+
+class EmulatedGpu:
+    """A launch returns when its kernel has ended, so streams need no ordering."""
+
+    arch = "sm_90"
+
+    def __init__(self, device):
+        self.device = device
+
+    @classmethod
+    def unusable_in_group(cls, context):
+        return None
+
+    def load(self, specs):
+        return [load(spec) for spec in specs]
+
+    def host_words(self, count):
+        return EmulatedHostWords(count)
+
+    def read_now(self, tensor):
+        return tensor.clone()
+
+    def capturing(self):
+        return False
+
+    def current(self):
+        return 0
+
+    fork = current
+
+    def checkpoint(self, stream):
+        return lambda: None
+
+    def synchronize(self, streams):
+        pass
+
+
+class EmulatedTransport(Transport):
+    def __init__(self, context):
+        super().__init__(context)
+        self._regions = None
+        if len(context.plan.cluster.nodes) > 1:
+            self.header = str(Path(__file__).with_name("emulated_rail.cuh").resolve())
+
+    @property
+    def state(self):
+        return self._regions.data_ptr()
+
+    def allocate(self, nbytes):
+        peers = self.context.peers
+        region = EmulatedRegion(peers, range(peers.size), nbytes)
+        if self._regions is None:
+            self._regions = torch.tensor([region.addresses[rank] for rank in range(peers.size)])
+        return region
+
+
+class EmulatedBackend(TunedBackend):
+    name = "emulated"
+    gpu_type = EmulatedGpu
+    transport_type = EmulatedTransport
+
+
+register_backend(EmulatedBackend)
