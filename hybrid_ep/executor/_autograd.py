@@ -19,7 +19,10 @@ from hybrid_ep.executor._turns import Turns
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    for tensor in tensors:  # noqa: SIM110 (a generator would add a microsecond to every call)
+        if tensor is not None and tensor.requires_grad:
+            return True
+    return False
 
 
 def anchor_of(handle: Handle) -> Tensor | None:

@@ -13,9 +13,8 @@ from torch.compiler import is_compiling
 from hybrid_ep._errors import InputError
 from hybrid_ep._peers import Peers
 from hybrid_ep.backend import select_backend
-from hybrid_ep.executor import _traced
+from hybrid_ep.executor import _compile
 from hybrid_ep.executor._calls import Calls
-from hybrid_ep.executor._ops import enrol
 from hybrid_ep.executor._options import CombineArgs, DispatchArgs
 from hybrid_ep.executor._recording import Recorder
 from hybrid_ep.executor._results import Dispatched, Handle, Pending, outside_graph
@@ -78,7 +77,7 @@ class Executor:
         self._context = context = setup.context
         self._backend = select_backend(setup.topology.backend, context)(context)
         self._calls = Calls(self._backend, context, setup.placement)
-        self._name = enrol(self._calls, context, setup.placement)
+        self._name = _compile.enrol(self._calls, context, setup.placement)
 
     def dispatch(
         self,
@@ -142,7 +141,7 @@ class Executor:
             grad_proxy,
         )
         if is_compiling():
-            return _traced.dispatch(self._calls, self._name, args)
+            return _compile.dispatch(self._calls, self._name, args)
         return self._calls.dispatch(args, False)
 
     def combine(
@@ -167,7 +166,7 @@ class Executor:
         """
         args = CombineArgs(y, handle, weights, topk_weights, bias, out)
         if is_compiling():
-            return _traced.combine(self._calls, self._name, args)
+            return _compile.combine(self._calls, self._name, args)
         return self._calls.combine(args, False)
 
     def start_dispatch(
@@ -188,7 +187,7 @@ class Executor:
     def combine_weights(self, w: Tensor, handle: Handle) -> Tensor:
         """Returns a value for each dispatched weight to its source, shaped as that was sent."""
         if is_compiling():
-            return _traced.combine_weights(self._calls, self._name, w, handle)
+            return _compile.combine_weights(self._calls, self._name, w, handle)
         return self._calls.combine_weights(w, handle)
 
     def combine_buffer(self, handle: Handle) -> Tensor:

@@ -131,6 +131,8 @@ def check_repeat(args: DispatchArgs, route: Route) -> None:
 def fp8_of(args: DispatchArgs) -> Fp8 | None:
     """How the rows are cast and their scales come out, or None if they stay in the dtype."""
     scales = args.scales
+    if scales is None and args.quantize is None:
+        return None
     source = None if scales is None else getattr(scales, "dtype", torch.float32)
     given = (args.quantize, source, args.scale_layout, args.scale_dtype, args.round_scale)
     try:
@@ -140,13 +142,13 @@ def fp8_of(args: DispatchArgs) -> Fp8 | None:
 
 
 @lru_cache(_MOST_FORMS)
-def _fp8(quantize: Any, source: Any, layout: Any, dtype: Any, round_scale: Any) -> Fp8 | None:
+def _fp8(quantize: Any, source: Any, layout: Any, dtype: Any, round_scale: Any) -> Fp8:
     cast = _one_of("quantize", quantize, (None, "fp8")) is not None
     column_major = _one_of("scale_layout", layout, ("row_major", "column_major")) == "column_major"
     packed = _one_of("scale_dtype", dtype, (torch.float32, "ue8m0")) == "ue8m0"
     _one_of("round_scale", round_scale, (False, True))
     if source is None:
-        return Fp8(True, packed or bool(round_scale), packed, column_major) if cast else None
+        return Fp8(True, packed or bool(round_scale), packed, column_major)
     if cast:
         raise InputError("quantize= casts rows and scales= sends rows already cast: give one")
     return Fp8(False, False, packed and source is not torch.int32, column_major)

@@ -9,6 +9,11 @@ from torch.nn.functional import pad
 from hybrid_ep.backend import RouteSpec, Routing
 
 
+def as_float32(tensor: Tensor) -> Tensor:
+    """Contiguous too. Looking at the dtype is several times quicker than an idle conversion."""
+    return (tensor if tensor.dtype is torch.float32 else tensor.float()).contiguous()
+
+
 @dataclass(frozen=True, slots=True)
 class Form:
     """A dispatch's layout options, checked. `key` covers those that all ranks must share."""
@@ -35,7 +40,7 @@ class Slots:
             weights = weights.gather(1, self.picks.clamp(min=0)).masked_fill(self.picks < 0, 0)
         elif self.width != self.top_k:
             weights = pad(weights, (0, self.top_k - self.width))
-        return weights.float().contiguous()
+        return as_float32(weights)
 
     def unpack(self, values: Tensor) -> Tensor:
         """`[T, top_k]`, with zeros in empty slots, as `[T, width]`."""

@@ -8,11 +8,12 @@ from torch.nn.functional import pad
 
 from hybrid_ep._errors import CapacityError, InputError
 from hybrid_ep.backend import Context
-from hybrid_ep.executor._route import Slots, ids_of_map
+from hybrid_ep.executor._route import Slots, as_float32, ids_of_map
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _IDS = (torch.int64, torch.int32, torch.int16)
 _SCALES = (torch.float32, torch.int32)
+_DENSE = torch.strided
 _FP8 = (torch.float8_e4m3fn,)
 
 
@@ -37,8 +38,6 @@ class Tensors:
     def tokens(self, x: Any, cast: bool, low_latency: bool) -> int:
         """Checks a dispatch's rows, which are FP8 if already `cast`, and counts them."""
         shape = self._shape
-        if not cast and getattr(x, "dtype", None) is _FP8[0]:
-            raise InputError("x is already FP8: give its scales=")
         size = self._typed("x", x, _FP8 if cast else self._dtypes).shape
         if len(size) != 2 or size[1] != shape.hidden:
             raise _wrong_shape("x", x, f"[tokens, {shape.hidden}], as hidden={shape.hidden}")
@@ -74,21 +73,23 @@ class Tensors:
         return ids.contiguous(), self._slots[size[1]]
 
     def topk_weights(self, weights: Any, tokens: int, slots: Slots) -> Tensor:
-        return slots.pack(self.exact("topk_weights", weights, (tokens, slots.width), FLOATS))
+        return slots.pack(self.exact("topk_weights", weights, (tokens, slots.width), _FLOATS))
 
     def row_values(self, name: str, values: Any, shape: tuple[int, ...]) -> Tensor:
-        return self.exact(name, values, shape, FLOATS).float().contiguous()
+        return as_float32(self.exact(name, values, shape, _FLOATS))
 
     def _typed(self, name: str, value: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
         if not isinstance(value, Tensor):
             raise InputError(f"{name} must be a tensor, not a {type(value).__name__}")
         if value.dtype not in dtypes:
+            if name == "x" and value.dtype in _FP8:
+                raise InputError("x is already FP8: give its scales=")
             wanted = " or ".join(map(str, dtypes))
             raise InputError(f"{name} has dtype {value.dtype}: convert it to {wanted}")
         if value.device != self._device:
             raise InputError(f"{name} is on {value.device}: move it to {self._device}")
         # A distributed tensor has no memory of its own for a kernel to read.
-        if value.layout is not torch.strided or hasattr(value, "to_local"):
+        if value.layout is not _DENSE or (type(value) is not Tensor and hasattr(value, "to_local")):
             raise InputError(f"{name} is sparse or distributed: pass a dense, local tensor")
         return value
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from hybrid_ep._errors import InputError
-from hybrid_ep.executor import _ops
 from hybrid_ep.executor._calls import Calls
+from hybrid_ep.executor._compile import _combine, _dispatch
+from hybrid_ep.executor._compile._tickets import route_of
 from hybrid_ep.executor._options import CombineArgs, DispatchArgs
 from hybrid_ep.executor._results import Anchor, Dispatched, Handle, outside_graph
 from hybrid_ep.executor._route import Route
@@ -30,7 +31,7 @@ class TracedHandle(Handle):
 
     @property
     def _route(self) -> Route:  # type: ignore[override]
-        return _ops.route_of(self._ticket)
+        return route_of(self._ticket)
 
     @property
     def _anchor(self) -> Anchor | None:  # type: ignore[override]
@@ -54,7 +55,7 @@ def dispatch(calls: Calls, name: str, args: DispatchArgs) -> Dispatched:
         size = (args.x.shape[0], choices.shape[-1])
     if args.scale_dtype not in (torch.float32, "ue8m0"):
         raise InputError(f"scale_dtype={args.scale_dtype!r} must be torch.float32 or 'ue8m0'")
-    x, proxy, weights, ticket, scales, counts, offsets, topk_ids, needed = _ops.dispatch(
+    x, proxy, weights, ticket, scales, counts, offsets, topk_ids, needed = _dispatch.dispatch(
         name,
         *(args.x, args.topk_weights, args.grad_proxy, args.topk_ids, args.routing_map, args.scales),
         ticket,
@@ -79,11 +80,11 @@ def combine(calls: Calls, name: str, args: CombineArgs) -> Tensor:
     y, handle, weights, topk_weights, bias, out = args
     if not isinstance(handle, TracedHandle):
         return outside_graph(calls.combine, args, False)
-    result = _ops.combine(name, handle._ticket, y, weights, topk_weights, bias, handle._size[0])
+    result = _combine.combine(name, handle._ticket, y, weights, topk_weights, bias, handle._size[0])
     return result if out is None else out.copy_(result)
 
 
 def combine_weights(calls: Calls, name: str, w: Tensor, handle: Handle) -> Tensor:
     if not isinstance(handle, TracedHandle):
         return outside_graph(calls.combine_weights, w, handle)
-    return _ops.combine_weights(name, handle._ticket, w, *handle._size)
+    return _combine.combine_weights(name, handle._ticket, w, *handle._size)
