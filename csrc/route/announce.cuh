@@ -30,11 +30,10 @@ struct Histogram {
 };
 
 // Numbers the slots of tokens [begin, end) of the channel, as if no token came before them.
-__device__ __forceinline__ void number_slots(const Block& block, Histogram histogram, int begin, int end) {
+__device__ __forceinline__ void number_slots(const Block& block, Histogram histogram, int begin, int end, u16* owners) {
   const World& world = block.world;
   const Placement placement(block);
   const Greeting greeting = own_greeting(block, blockIdx.x);
-  u16* owners = Route(block).owners(world.own_stream, blockIdx.x, 0);
   const int stride = slot_stride(world);
   for (int base = begin * stride; base < end * stride; base += kWarpSize) {
     const int place = base + lane_id(), index = place / stride, slot = place % stride;
@@ -52,7 +51,7 @@ __device__ __forceinline__ void number_slots(const Block& block, Histogram histo
 
     if (index >= end) continue;
     greeting.seats(0)[place] = seat;
-    owners[place] = owner;
+    if (owners) owners[place] = owner;
     if (real) greeting.ordinals(index)[slot] = block.call.layout == kPlain ? in_rank : in_expert;
   }
 }
@@ -72,7 +71,8 @@ __device__ __forceinline__ void shift_ordinals(const Block& block, const u32* ea
 }
 
 // The whole block calls it. Each of its first warps takes a run of tokens and a histogram.
-__device__ __forceinline__ void announce(const Block& block) {
+// `owners`, if given, gets the rank that each slot chose.
+__device__ __forceinline__ void announce(const Block& block, u16* owners = nullptr) {
   const World& world = block.world;
   const int seats = world.experts + world.ranks, words = seats + world.ranks;
   const int tokens = block.tokens_in(blockIdx.x);
@@ -84,7 +84,7 @@ __device__ __forceinline__ void announce(const Block& block) {
   const int run = ceil_div(tokens, warps);
   const int begin = min(tokens, warp_id() * run), end = min(tokens, begin + run);
   u32* counts = block.scratch() + min(warp_id(), warps - 1) * words;
-  number_slots(block, {counts, counts + seats}, begin, end);
+  number_slots(block, {counts, counts + seats}, begin, end, owners);
   __syncthreads();
 
   for (int seat = threadIdx.x; seat < seats; seat += kThreads) {

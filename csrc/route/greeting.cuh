@@ -184,9 +184,8 @@ __device__ __forceinline__ bool all_agree(const Block& block) {
       block.shared.origins[local] = world.origins[heading.origin * world.node_size + local];
   }
   if (__syncthreads_and(agree)) return block.call.signature != kRefused;
-  // A rank that refused or overflowed has its own error already.
-  const u64 said = own_greeting(block, blockIdx.x).heading().said;
-  if (blockIdx.x == 0 && said != kRefused && said != kOverflowed) report_skip(block);
+  // A rank that refused has raised its own error already.
+  if (blockIdx.x == 0 && block.call.signature != kRefused) report_skip(block);
   return false;
 }
 

@@ -66,12 +66,11 @@ __device__ __forceinline__ void list_owners(const Block& block, int longest, boo
   const World& world = block.world;
   const int stride = slot_stride(world);
   for (int stream = 0; stream < world.streams; ++stream) {
-    const bool own = stream == world.own_stream;
-    const Greeting greeting = greeting_of(block, {block.local(), own ? world.own_mailbox : stream}, blockIdx.x);
-    const int known = skipped ? 0 : stride * (own ? block.tokens_in(blockIdx.x) : greeting.heading().tokens);
+    const int mailbox = stream == world.own_stream ? world.own_mailbox : stream;
+    const Greeting greeting = greeting_of(block, {block.local(), mailbox}, blockIdx.x);
+    const int known = skipped ? 0 : stride * greeting.heading().tokens;
     u16* owners = Route(block).owners(stream, blockIdx.x, 0);
-    // `announce` has written this rank's own.
-    for (int place = (own ? known : 0) + threadIdx.x; place < longest * stride; place += kThreads) {
+    for (int place = threadIdx.x; place < longest * stride; place += kThreads) {
       const u32 seat = place < known ? greeting.seats(0)[place] : kNobody;
       owners[place] = seat == kNobody ? kNobody : Placement(block).by_seat[seat] >> 16;
     }

@@ -100,6 +100,11 @@ class Report:
                 f"a dispatch needs {record.detail} rows on rank {self._rank}, and has room for "
                 f"{record.extra}: raise max_rows, or pass overflow='drop'"
             )
+        if said[self._rank] == _abi.OVERFLOWED:
+            return CapacityError(
+                f"a call was skipped: its handle's dispatch had no room on rank {self._rank} for "
+                "handle.rows_needed rows: raise max_rows, or pass overflow='drop'"
+            )
         if said[self._rank] == _abi.BAD_ID:
             bad_id = record.extra - (record.extra >> 63 << 64)
             return InputError(
