@@ -40,6 +40,10 @@ def _stamp(structure: type[ctypes.Structure]) -> int:
     return (1 << 16) + ctypes.sizeof(structure)
 
 
+def blank_id() -> bytes:
+    return bytes(UniqueId(_stamp(UniqueId)))
+
+
 def init_attributes(unique_id: bytes, rank: int, size: int) -> InitAttributes:
     identity = ctypes.pointer(UniqueId.from_buffer_copy(unique_id))
     by_id = IdArguments(_stamp(IdArguments), identity, rank, size)
@@ -79,7 +83,7 @@ class Library:
 
     def unique_id(self) -> bytes:
         """This process then serves the rendezvous."""
-        identity = UniqueId(_stamp(UniqueId))
+        identity = UniqueId.from_buffer_copy(blank_id())
         if status := self._c.nvshmemx_get_uniqueid(byref(identity)):
             raise ConfigError(
                 f"NVSHMEM cannot open its rendezvous (status {status}): set "

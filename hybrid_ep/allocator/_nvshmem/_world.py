@@ -14,7 +14,7 @@ from hybrid_ep._errors import ConfigError, Error
 from hybrid_ep._peers import Peers
 from hybrid_ep.allocator._nvshmem._heap import Heap
 from hybrid_ep.allocator._nvshmem._install import Install, find_install
-from hybrid_ep.allocator._nvshmem._library import Library, UniqueId
+from hybrid_ep.allocator._nvshmem._library import Library, blank_id
 from hybrid_ep.allocator._nvshmem._survey import Survey
 
 QUEUES = 8
@@ -83,7 +83,7 @@ class World:
         timeout = max(peers.timeout, _LEAST_TIMEOUT)
         library = Library(install.load(), partial(on_device, device.index), timeout)
         # If other code began the world, starting it again only counts one more user.
-        unique_id = bytes(UniqueId()) if survey.started else _share_unique_id(peers, library)
+        unique_id = blank_id() if survey.started else _share_unique_id(peers, library)
 
         cls._failure = "NVSHMEM failed to start before, and cannot try again: restart the job"
         started = library.start(unique_id, peers.rank, peers.size)

@@ -1,0 +1,16 @@
+"""The nvshmem backend's kernels, with the software NIC of tests/responder between pretend nodes."""
+
+from hybrid_ep.backend import register_backend
+from hybrid_ep.backend._nvshmem import NvshmemTransport
+from hybrid_ep.backend._tuned import TunedBackend
+from tests.responder.world import ThroughResponder
+
+
+class ResponderTransport(ThroughResponder, NvshmemTransport):
+    pass
+
+
+@register_backend
+class ResponderBackend(TunedBackend):
+    name = "nvshmem_responder"
+    transport_type = ResponderTransport

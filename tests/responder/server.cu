@@ -1,0 +1,14 @@
+// The NIC for a bed of ranks. It works in short shifts, so that no kernel outlives its process.
+#include "nic.cuh"
+
+struct Shift {
+  responder::Word nanoseconds;
+};
+
+extern "C" __global__ void __launch_bounds__(1024)
+    serve(const __grid_constant__ responder::Fabric fabric, const __grid_constant__ Shift shift) {
+  const int warps = blockDim.x / hep::kWarpSize;
+  const responder::Word end = hep::ptx::now_ns() + shift.nanoseconds;
+  responder::serve(fabric, hep::warp_id() * gridDim.x + blockIdx.x, warps * gridDim.x,
+                   [&] { return hep::ptx::now_ns() > end; });
+}

@@ -1,0 +1,88 @@
+"""Runs traffic.cu, under the emulator or on a GPU."""
+
+import functools
+import hashlib
+from typing import NamedTuple
+
+import torch
+
+from hybrid_ep._resources import resource_dir
+from hybrid_ep.allocator._nvshmem import QUEUES
+from hybrid_ep.backend._ibgda import lists_by_queue
+from hybrid_ep.backend._nvshmem import link_nvshmem
+from hybrid_ep.jit import KernelSpec, Module, build
+from tests import emulator
+from tests.responder.fabric import HEAP_OFFSET, HERE, Report, State
+from tests.responder.installs import BUILD
+
+SENDER = 1
+FAULTS = {0: None, 1: "timeout", 2: "transport"}
+SOURCES = {
+    "ibgda": [*(f"ibgda/{name}.cuh" for name in ("state", "wqe", "keys", "queue")), "ibgda.cuh"],
+    "nvshmem": ["nvshmem.cuh"],
+}
+
+
+class Outcome(NamedTuple):
+    fault: str | None
+    peer: int
+    detail: int
+    wrong_words: int
+    messages: int
+    report: Report
+
+    @property
+    def clean(self):
+        return not (self.fault or self.wrong_words or self.report.violation)
+
+
+def spec(transport, install=None, change=None, arch="sm_90"):
+    """The kernel. `change` is a text and its replacement, made on a copy of the transport."""
+    header = _mutant(transport, *change) if change else f"transport/{transport}.cuh"
+    plain = KernelSpec(str(HERE / "traffic.cu"), arch, (("HEP_TRANSPORT", f'"{header}"'),))
+    return link_nvshmem(plain, install) if transport == "nvshmem" else plain
+
+
+def run(spec, install, config, device, streams=6, rounds=12, queues=2, timeout=20.0, handles=None):
+    """Each of `streams` warps sends `rounds` messages, on one of `queues` queue numbers."""
+    arenas = _arenas(device)[: config.ranks, : HEAP_OFFSET + config.heap_bytes]
+    addresses = [arena.data_ptr() for arena in arenas]
+    states = [State(install, config, rank, address) for rank, address in enumerate(addresses)]
+    for arena, state in zip(arenas, states, strict=True):
+        arena[:HEAP_OFFSET] = torch.frombuffer(state.image, dtype=torch.uint8)
+        arena[HEAP_OFFSET:] = 0
+
+    module = emulator.load(spec) if device == "cpu" else Module(build([spec])[0], 0)
+    if spec.archives:
+        states[SENDER].register(module)
+        rail = torch.tensor(handles or config.handles(QUEUES), dtype=torch.int32, device=device)
+    else:
+        found = [addresses[SENDER] + offset for offset, _ in states[SENDER].variables.values()]
+        rail = torch.tensor([*found, lists_by_queue(install.version)], device=device)
+
+    board = torch.zeros(32, dtype=torch.int64, device=device)
+    nic_warps = -(-(config.ranks**2) * config.queues * config.nics // 32)
+    launch = module.launcher("run", 2 * streams + nic_warps, 32, 0, config.words(addresses))
+    call = (SENDER, streams, rounds, queues, int(timeout * 1e9), rail.data_ptr(), board.data_ptr())
+    launch(0, call)
+    _, fault, _, _, peer, detail, _, wrong_words, messages, *_ = board.tolist()
+    module.unload()
+    return Outcome(FAULTS[fault], peer, detail, wrong_words, messages, Report.of(arenas[SENDER]))
+
+
+@functools.cache
+def _arenas(device):
+    """The same for every run, so that equal runs post equal addresses."""
+    return torch.empty((4, HEAP_OFFSET + (1 << 20)), dtype=torch.uint8, device=device)
+
+
+def _mutant(transport, old, new):
+    folder = resource_dir("csrc") / "transport"
+    lines = [line for name in SOURCES[transport] for line in (folder / name).open()]
+    text = "".join(line for line in lines if not line.startswith('#include "transport/'))
+    assert text.count(old) == 1, f"the transport has {text.count(old)} places with {old!r}"
+    text = text.replace(old, new)
+    path = BUILD / "mutants" / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.cuh"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path

@@ -1,0 +1,143 @@
+"""An NVSHMEM world with no host library, whose ranks share GPU 0 and the NIC of server.py.
+
+A rank maps the heaps of its own node only. Everything else goes through work requests.
+HYBRID_EP_RESPONDER_SEED picks other delays.
+"""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+
+import torch
+
+from hybrid_ep import ConfigError
+from hybrid_ep._driver import api, call, on_device
+from hybrid_ep._peers import Peers
+from hybrid_ep.allocator import device_tensor
+from hybrid_ep.allocator._nvshmem import QUEUES, Heap, World, find_install
+from tests.responder.fabric import HEAP_OFFSET, HERE, Config, Report, State
+from tests.responder.server import handle_bytes
+
+PATIENCE = 120
+# Not a divisor of a key chunk, so that regions start anywhere in one.
+ALIGNMENT = 3 * 4096
+
+
+class PretendLibrary:
+    """Stands in for `allocator._nvshmem._library.Library`."""
+
+    stuck = None
+
+    def __init__(self, peers, device, install, config):
+        self._peers, self._config = peers, config
+        self._bases, self._blocks = {}, {}
+        self._handles = peers.gather(self._start_server() if peers.rank == 0 else None, "NIC")[0]
+        assert self._handles, "the NIC's process did not start: see the output of rank 0"
+        base = self._base(peers.rank)
+        self._arena = device_tensor(base, HEAP_OFFSET, device, None)
+        self._state = State(install, config, peers.rank, base)
+        self._state.place(base)
+        peers.gather(None, "the faking of NVSHMEM's state")
+        if peers.rank == 0:
+            print("go", file=self._server.stdin, flush=True)
+
+    def allocate(self, nbytes):
+        self._barrier()
+        size, start = -(-nbytes // ALIGNMENT) * ALIGNMENT, ALIGNMENT
+        for taken, end in sorted(self._blocks.items()):
+            if start + size <= taken:
+                break
+            start = end
+        if start + size > self._config.heap_bytes:
+            return 0
+        self._blocks[start] = start + size
+        return self._heap(self._peers.rank) + start
+
+    def free(self, address):
+        del self._blocks[address - self._heap(self._peers.rank)]
+
+    def mapped(self, address, rank):
+        return address - self._heap(self._peers.rank) + self._heap(rank)
+
+    def register(self, module):
+        self._state.register(module)
+
+    def unregister(self, module):
+        pass
+
+    def report(self):
+        return Report.of(self._arena)
+
+    def _barrier(self):
+        """Like NVSHMEM's, it first completes every rank's requests."""
+        deadline = time.monotonic() + 10
+        while not self._state.is_idle(self._arena):
+            assert time.monotonic() < deadline, f"the NIC has stopped: {self.report()}"
+        self._peers.gather(None, "the pretend barrier")
+
+    def _heap(self, rank):
+        return self._base(rank) + HEAP_OFFSET
+
+    def _base(self, rank):
+        if rank not in self._bases:
+            handle = api().CUipcMemHandle()
+            handle_bytes(handle)[:] = bytes.fromhex(self._handles[rank])
+            flags = int(api().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
+            with on_device(0):
+                self._bases[rank] = int(call("cuIpcOpenMemHandle", handle, flags))
+        return self._bases[rank]
+
+    def _start_server(self):
+        """The arenas' handles. The server ends when this process does, which closes its input."""
+        self._server = server = subprocess.Popen(
+            [sys.executable, "-m", "tests.responder.server", json.dumps(self._config)],
+            cwd=HERE.parents[1],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        ready, _, _ = select.select([server.stdout], [], [], PATIENCE / 2)
+        return json.loads(server.stdout.readline() or "null") if ready else None
+
+
+class PretendWorld(World):
+    _current = None
+
+    @classmethod
+    def join(cls, peers, device, needs_ibgda):
+        for conflict in peers.gather(cls._conflict(peers, device), "the check of the world"):
+            if conflict:
+                raise ConfigError(conflict)
+        if cls._current is None:
+            install = find_install()
+            config = Config(
+                ranks=peers.size,
+                # Before 3.5, NVSHMEM's fence is correct only with one NIC.
+                nics=2 if needs_ibgda or install.has_queue_calls else 1,
+                log2_chunk=18,
+                heap_bytes=min(2048, 16384 // peers.size) << 20,
+                first_index=65000,
+                seed=int(os.environ.get("HYBRID_EP_RESPONDER_SEED", "0")),
+                stall=100,
+                forgiving=not needs_ibgda,
+            )
+            own = Peers(peers.store, peers.rank, peers.global_ranks, PATIENCE)
+            device = torch.device("cuda", 0)
+            library = PretendLibrary(own, device, install, config)
+            heap, queues = Heap(library, device), config.handles(QUEUES)
+            cls._current = cls(install, library, heap, queues, peers.global_ranks, device)
+        return cls._current
+
+
+class ThroughResponder:
+    """Mixed into a transport, puts it on the pretend world, and fails if the NIC objected."""
+
+    world_type = PretendWorld
+
+    def close(self, peers_alive):
+        super().close(peers_alive)
+        report = self.world.library.report()
+        assert report.violation is None, f"the NIC refused a work request: {report}"
