@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
+from hybrid_ep._errors import Error, InputError
 from hybrid_ep.executor._route import Route
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ class Pending(Generic[T]):
 
     def __init__(self, collect: Callable[[], T]) -> None:
         self._collect: Callable[[], T] | None = collect
-        self._error: BaseException | None = None
+        self._error: Error | None = None
 
     def wait(self) -> T:
         """Orders the current stream after the transfer, and gives its result. May be repeated."""
@@ -80,8 +81,10 @@ class Pending(Generic[T]):
             collect, self._collect = self._collect, None
             try:
                 self._result = collect()
-            except BaseException as error:
+            except Error as error:
                 self._error = error
         if self._error is not None:
             raise self._error
+        if not hasattr(self, "_result"):
+            raise InputError("an earlier wait() for this call was interrupted: its result is lost")
         return self._result
