@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -197,8 +198,7 @@ class TorchBackend(Backend):
         return cargo.deliver(routing, path.arrangement), fault
 
     def _carry(self, cargo: Cargo, hop: Hop) -> Hop:
-        leaving = [table.index_select(0, hop.picks) for table in cargo.tables]
-        cargo.tables = self._link.exchange(leaving, hop.sends, hop.receives, hop.stage)
+        cargo.table = hop.forward(self._link, cargo.table)
         if cargo.has_rows:
             self._count_rows("dispatch", hop.receives)
         return hop
@@ -206,20 +206,20 @@ class TorchBackend(Backend):
     def _combine_rows(self, call: CombineCall, y: torch.Tensor) -> torch.Tensor:
         path: Path = call.routing.state
         weights = None if call.weights is None else call.weights.reshape(-1)
-        sums = path.arrangement.summation(y, weights)
+        add_up = partial(path.arrangement.summation, y, weights=weights)
         for hop in reversed(path.hops):
-            (returned,) = self._link.exchange([sums], hop.receives, hop.sends, hop.stage)
+            add_up = partial(hop.summation, hop.back(self._link, y, add_up))
             self._count_rows("combine", hop.sends)
-            bias, out = (call.bias, call.out) if hop is path.hops[0] else (None, None)
-            sums = hop.summation(returned, bias=bias, out=out)
-        return sums
+        out = y.new_empty((call.routing.tokens, y.shape[1])) if call.out is None else call.out
+        add_up(out, bias=call.bias)
+        return out
 
     def _combine_values(self, call: CombineCall, values: torch.Tensor) -> torch.Tensor:
         """One rank at most has a value for each slot, so adding them as integers keeps its bits."""
         path: Path = call.routing.state
         cells = path.arrangement.collect_cells(values).view(torch.int32)
         for hop in reversed(path.hops):
-            (returned,) = self._link.exchange([cells], hop.receives, hop.sends, hop.stage)
+            returned = hop.back(self._link, cells, partial(torch.Tensor.copy_, other=cells))
             cells = cells.new_zeros((hop.held, cells.shape[1])).index_add_(0, hop.picks, returned)
         return cells.view(torch.float32)
 
@@ -263,7 +263,7 @@ class TorchBackend(Backend):
     def _count_rows(self, operation: str, by_rank: list[int]) -> None:
         node = self._cluster.nodes[self._cluster.node_of[self._rank]]
         near = sum(by_rank[node.start : node.stop])
-        self._moved[operation]["nvlink_rows"] += near - by_rank[self._rank]
+        self._moved[operation]["nvlink_rows"] += near
         self._moved[operation]["rail_rows"] += sum(by_rank) - near
 
     def _count_demand(self, spec: RouteSpec, arrangement: Arrangement) -> None:

@@ -87,14 +87,17 @@ class Arrangement:
 
     def spread(self, arrived: torch.Tensor) -> torch.Tensor:
         """The output for one row of each arrival. Unused rows are not even touched."""
-        out = arrived.new_empty((self.rows, arrived.shape[1]))
+        out = arrived.new_empty((*self.shape, arrived.shape[1]))
+        rows = out.view(self.rows, arrived.shape[1])
+        if arrived.element_size() == 1:  # FP8 tensors lack most indexing operations.
+            rows, arrived = rows.view(torch.uint8), arrived.view(torch.uint8)
         if self._layout == "batched":
-            out.index_copy_(0, self._targets, arrived.index_select(0, self._sources))
+            rows.index_copy_(0, self._targets, arrived.index_select(0, self._sources))
         else:
             sources, padding = self._gather
-            torch.index_select(arrived, 0, sources, out=out[: len(sources)])
-            out.index_fill_(0, padding, 0)
-        return out.view(*self.shape, arrived.shape[1])
+            torch.index_select(arrived, 0, sources, out=rows[: len(sources)])
+            rows.index_fill_(0, padding, 0)
+        return out
 
     def spread_cells(self, arrived: torch.Tensor) -> torch.Tensor:
         """The output's weights, for a value in each cell."""

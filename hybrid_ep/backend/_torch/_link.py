@@ -3,8 +3,6 @@
 import contextlib
 import threading
 import time
-import traceback
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -34,7 +32,7 @@ class Link:
     def __init__(self, context: Context) -> None:
         peers, device = context.peers, context.device
         self._timeout = context.timeout
-        self._pending: list[Any] = []
+        self._work: Any = None
         gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
         gpus = peers.gather(gpu, "the set-up of the torch backend")
         # Our own deadline comes first: NCCL's would end the process.
@@ -50,64 +48,63 @@ class Link:
             self._nccl = dist.ProcessGroupNCCL(store, peers.rank, peers.size, options)
 
     def exchange(
-        self, tables: Sequence[torch.Tensor], sends: list[int], receives: list[int], stage: str
-    ) -> list[torch.Tensor]:
-        """Sends each rank its number of rows from each contiguous table, and gives what arrived."""
-        on_gpu = self._nccl is not None and tables[0].is_cuda
-        outgoing = [table if on_gpu else table.cpu() for table in tables]
+        self,
+        outgoing: torch.Tensor,
+        sends: list[int],
+        incoming: torch.Tensor,
+        receives: list[int],
+        stage: str,
+    ) -> None:
+        """Both tables are contiguous, and `sends` and `receives` count their rows by rank."""
+        on_gpu = outgoing.is_cuda and self._nccl is not None
+        staged = outgoing.is_cuda and not on_gpu
+        landing = torch.empty_like(incoming, device="cpu") if staged else incoming
+        width = outgoing.shape[1] * outgoing.element_size()
         try:
-            arrivals = [self._post(table, sends, receives) for table in outgoing]
-            self._wait(on_gpu)
-        except (dist.DistError, TimeoutError) as error:
-            # Those frames would keep the connections open for as long as the error is kept.
-            traceback.clear_frames(error.__traceback__)
+            self._work = (self._nccl if on_gpu else self._gloo).alltoall_base(
+                _bytes(landing),
+                _bytes(outgoing.cpu() if staged else outgoing),
+                [rows * width for rows in receives],
+                [rows * width for rows in sends],
+                dist.AllToAllOptions(),
+            )
+        except dist.DistError as error:
             raise LinkDown(stage) from error
-        return [rows.to(tables[0].device) for rows in arrivals]
+        try:
+            self._wait(on_gpu)
+        except (RuntimeError, TimeoutError) as error:
+            raise LinkDown(stage) from error
+        if staged:
+            incoming.copy_(landing)
 
     def close(self) -> None:
-        gloo, nccl, pending = self._gloo, self._nccl, self._pending
-        self._gloo, self._nccl, self._pending = None, None, []
+        gloo, nccl, work = self._gloo, self._nccl, self._work
+        self._gloo = self._nccl = self._work = None
+        if work is not None and not work.is_completed():
+            threading.Thread(target=_hold, args=(gloo, work), daemon=True).start()
         if nccl is not None:
             nccl.abort()
-        if not all(work.is_completed() for work in pending):
-            threading.Thread(target=_hold, args=(gloo, pending), daemon=True).start()
-
-    def _post(self, table: torch.Tensor, sends: list[int], receives: list[int]) -> torch.Tensor:
-        arrival = table.new_empty((sum(receives), table.shape[1]))
-        width = table.shape[1] * table.element_size()
-        work = (self._nccl if table.is_cuda else self._gloo).alltoall_base(
-            _bytes(arrival),
-            _bytes(table),
-            [rows * width for rows in receives],
-            [rows * width for rows in sends],
-            dist.AllToAllOptions(),
-        )
-        self._pending.append(work)
-        return arrival
 
     def _wait(self, on_gpu: bool) -> None:
+        """No local names the work: an error's traceback would then keep its connections open."""
         deadline = time.monotonic() + self._timeout
-        for work in self._pending:
-            while not work.is_completed():
-                if time.monotonic() > deadline:
-                    raise TimeoutError
-                if on_gpu:
-                    time.sleep(0)
-                else:
-                    with contextlib.suppress(RuntimeError):
-                        work.wait(SLICE)
-            try:
-                work.wait()
-            except RuntimeError as error:
-                raise dist.DistNetworkError(str(error)) from error
-        self._pending.clear()
+        while not self._work.is_completed():
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no answer in {self._timeout:g} s")
+            if on_gpu:
+                time.sleep(0)
+            else:
+                with contextlib.suppress(RuntimeError):  # The wait below raises a real one again.
+                    self._work.wait(SLICE)
+        self._work.wait()
+        self._work = None
 
 
 def _bytes(table: torch.Tensor) -> torch.Tensor:
     return table.as_strided((table.numel(),), (1,)).view(torch.uint8)
 
 
-def _hold(group: Any, pending: list[Any]) -> None:
+def _hold(group: Any, work: Any) -> None:
     """Keeps `group` alive until its work ends, for which its destructor would otherwise block."""
-    while not all(work.is_completed() for work in pending):
+    while not work.is_completed():
         time.sleep(0.2)

@@ -40,7 +40,9 @@ class Roll:
         began = time.time_ns()
         counts = counts or [(0, 0)] * len(self._ones)
         said = torch.tensor([(signature, verdict, began, *pair) for pair in counts], device="cpu")
-        heard = self._link.exchange([said], self._ones, self._ones, "count")[0].tolist()
+        answers = torch.empty_like(said)
+        self._link.exchange(said, self._ones, answers, self._ones, "count")
+        heard = answers.tolist()
         waited = time.time_ns() - began
         for rank, answer in enumerate(heard):
             # Hosts' clocks differ, so a rank's lateness counts only as far as this one did wait.

@@ -64,7 +64,7 @@ class Router:
 
     def first_hop(self, heard: list[list[int]]) -> Hop:
         stage = "nvlink" if len(self._cluster.nodes) == 1 else "rail"
-        return Hop.to(stage, self._first, [first for first, _ in heard])
+        return Hop(stage, self._rank, self._first, [first for first, _ in heard])
 
     def second_hop(self, heard: list[list[int]], ids: torch.Tensor) -> Hop:
         """The hop inside the node, for the tokens with `ids` that this rank forwards."""
@@ -72,14 +72,19 @@ class Router:
         for forwarder, (_, tokens) in zip(self._forwarders(), heard, strict=True):
             receives[forwarder] += tokens
         wanted = wanted_by(ids, self._tables.owner_in_node, self._cluster.ranks)
-        return Hop.to("nvlink", wanted, receives)
+        return Hop("nvlink", self._rank, wanted, receives)
 
     def arrange(self, heard: list[list[int]], ids: torch.Tensor) -> Arrangement:
         """Places the tokens with `ids` that ended here."""
         order = torch.arange(len(ids), device=ids.device)
-        if self.forwards and len(ids):
-            # They arrived by forwarder, and within that by source.
-            sources = sorted(range(len(heard)), key=self._forwarders().__getitem__)
+        if len(ids):
+            senders = self._forwarders() if self.forwards else range(len(heard))
+
+            def arrival(source: int) -> tuple[bool, int, bool, int]:
+                sender = senders[source]
+                return sender != self._rank, sender, source != sender, source
+
+            sources = sorted(range(len(heard)), key=arrival)
             runs = dict(zip(sources, order.split([heard[s][1] for s in sources]), strict=True))
             order = torch.cat([runs[source] for source in range(len(heard))])
         experts = len(self._spec.placement.experts[self._rank])

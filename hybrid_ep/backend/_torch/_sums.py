@@ -5,7 +5,7 @@ import torch
 
 def block_rows(rows: torch.Tensor) -> int:
     """How many of `rows` to work on at once as float32: on a CPU, what stays in its cache."""
-    elements = 1 << (24 if rows.is_cuda else 16)
+    elements = 1 << (24 if rows.is_cuda else 17)
     return max(1, elements // rows.shape[1])
 
 
@@ -27,14 +27,12 @@ class Summation:
     def __call__(
         self,
         source: torch.Tensor,
+        out: torch.Tensor,
         weights: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+    ) -> None:
         """Sums in float32 from zero, adds `bias` last, and rounds to the dtype of `source`."""
         size, width = len(self._order), source.shape[1]
-        if out is None:
-            out = source.new_empty((size, width))
         step = max(1, min(size, block_rows(source)))
         narrow = source.new_empty((step, width))
         sums, wide = source.new_empty((2, step, width), dtype=torch.float32)
@@ -56,7 +54,6 @@ class Summation:
             if bias is not None:
                 total.add_(bias.index_select(0, targets))
             out.index_copy_(0, targets, _head(narrow, count).copy_(total))
-        return out
 
 
 def _head(block: torch.Tensor, count: int) -> torch.Tensor:
