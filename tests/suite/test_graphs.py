@@ -15,16 +15,19 @@ class Graph:
     def __init__(self, rig, tokens, start=False, combines=True, **options):
         self.rig, self.tokens, self.options, self.combines = rig, tokens, options, combines
         self.static = trip = Trip(rig, 0, tokens, **options)
-        self.y = trip.answers(trip.run())
-        if start:
-            trip.dispatch(start=True).wait()
+        self.y = trip.answers(trip.dispatch())
+        self.call(start)  # Nothing may be compiled or allocated during the capture.
         self.graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self.graph):
-            self.got = trip.dispatch(start=True).wait() if start else trip.dispatch()
-            if combines and start:
-                self.out = rig.ep.start_combine(self.y, self.got.handle).wait()
-            elif combines:
-                self.out = rig.ep.combine(self.y, self.got.handle)
+            self.call(start)
+
+    def call(self, start):
+        ep = self.rig.ep
+        self.got = self.static.dispatch(start=True).wait() if start else self.static.dispatch()
+        if self.combines and start:
+            self.out = ep.start_combine(self.y, self.got.handle).wait()
+        elif self.combines:
+            self.out = ep.combine(self.y, self.got.handle)
 
     def replay(self, seed, routing):
         trip = Trip(self.rig, seed, self.tokens, routing, **self.options)

@@ -1,7 +1,5 @@
 """Started calls, mixed protocols and ranks that drift apart."""
 
-import gc
-
 import pytest
 import torch
 
@@ -71,7 +69,7 @@ def test_arguments_outlive_their_kernels(world, mode):
     rig = Rig(world)
     trip = Trip(rig, 1, **MODES[mode])
     y = trip.answers(trip.dispatch())
-    gc.collect()
+    torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         rig.delay(0, 0.05)
         sending = rig.ep.start_dispatch(trip.x.clone(), trip.ids.clone(), **trip.options)
