@@ -149,16 +149,18 @@ def _started(
 
 
 def _end(processes: list[BaseProcess], daemon: _mps.Daemon | None) -> None:
-    alive = {process.pid: process for process in processes if process.pid and process.is_alive()}
+    by_pid = {process.pid: process for process in processes if process.pid}
+    alive = [pid for pid, process in by_pid.items() if process.is_alive()]
     try:
         if daemon is not None and alive:
             daemon.detach(alive)
     finally:
-        for pid, process in alive.items():
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(pid, signal.SIGKILL)
+        for pid, process in by_pid.items():
             process.kill()
-        for process in alive.values():
+            # Its group holds what it started, which may outlive it.
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(pid, signal.SIGKILL)
+        for process in processes:
             process.join(_EXIT_PATIENCE_S)
 
 

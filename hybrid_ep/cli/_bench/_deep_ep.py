@@ -50,6 +50,10 @@ def installed() -> Any:
     return deep_ep
 
 
+def _split(payload: Payload) -> tuple[torch.Tensor, torch.Tensor | None]:
+    return payload if isinstance(payload, tuple) else (payload, None)
+
+
 def _prefill(
     setting: Setting,
     dispatch: Callable[[], tuple[Payload, Any]],
@@ -58,8 +62,8 @@ def _prefill(
     inputs, layout = setting.inputs, setting.case.layout
 
     def check(result: tuple[Payload, Any]) -> None:
-        rows = result[0] if isinstance(result[0], tuple) else (result[0],)
-        reference.check_rows_in_any_order(inputs, layout, *rows)
+        x, scales = _split(result[0])
+        reference.check_rows_in_any_order(inputs, layout, x, scales)
 
     if setting.case.operation == "dispatch":
         return Trial(dispatch, check)
@@ -207,8 +211,7 @@ def _hybrid(setting: Setting) -> Iterator[Trial]:
         num_sms_combine_api=setting.sms,
         enable_custom_allgather=True,
     )
-    payload = setting.payload()
-    x, scales = payload if isinstance(payload, tuple) else (payload, None)
+    x, scales = _split(setting.payload())
     grouped = setting.case.layout == "grouped"
     send = buffer.dispatch_with_permute if grouped else buffer.dispatch
     combine = buffer.combine_with_unpermute if grouped else buffer.combine
