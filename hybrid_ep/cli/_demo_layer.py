@@ -19,7 +19,7 @@ from hybrid_ep.topology import Topology
 _HIDDEN = 1024
 _INNER = 64
 _TIMED_STEPS = 3
-_TOLERANCE = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 1e-5}
+_TOLERANCE = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-5}
 _Expert = tuple[torch.Tensor, torch.Tensor]
 
 

@@ -67,8 +67,8 @@ def _prefill(
 
     if setting.case.operation == "dispatch":
         return Trial(dispatch, check)
-    x, handle = dispatch()
-    y = x * reference.factor(inputs.arrivals(layout)[1])[:, None]
+    payload, handle = dispatch()
+    y = _split(payload)[0] * reference.factor(inputs.arrivals(layout)[1])[:, None]
     return Trial(lambda: combine(y, handle), lambda out: reference.check_sums(inputs, layout, out))
 
 

@@ -31,10 +31,10 @@ def measure_peers(bench: Bench, cases: list[Case]) -> Iterator[tuple[str, Case |
     if why_not:
         yield "deep_ep", None, why_not
         return
-    group = group or dist.group.WORLD  # Two of its lines need a group for set-up only.
+    their_group: Any = group or dist.group.WORLD  # Two of its lines need it for set-up only.
     for line in _deep_ep.LINES:
         for case in filter(line.covers, cases if hasattr(deep_ep, line.buffer) else []):
-            work = partial(_library, bench, case, deep_ep, line, group)
+            work = partial(_library, bench, case, deep_ep, line, their_group)
             yield line.name, case, bench.attempt(case, work)
 
 

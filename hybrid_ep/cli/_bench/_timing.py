@@ -18,8 +18,9 @@ BATCHES = 3
 def method(world: World) -> str:
     clock = "CUDA events" if world.on_gpu else "the wall clock"
     return (
-        f"The whole public call, checked first: {clock} around {CALLS} calls, the slowest rank, "
-        f"the median of {BATCHES} batches. A barrier and one untimed call come before each batch. "
+        f"The whole public call, checked before and after: {clock} around {CALLS} calls, "
+        f"the slowest rank, the median of {BATCHES} batches. "
+        "A barrier and one untimed call come before each batch. "
         "On a GPU, decode is replayed from a CUDA graph. Cases named host_* time the CPU instead. "
         "Floors are bytes over the copy rate. Times on real links are estimates."
     )
@@ -44,6 +45,8 @@ def check_and_time(crew: Crew, trial: Trial, graph: bool = False, host: bool = F
         crew.barrier()
         batches.append(max(crew.gather(_batch(call, crew.world.on_gpu and not host))))
     crew.barrier()
+    # By now every ring has wrapped and every slot has been reused.
+    trial.check(result if graph else trial.call())
     return statistics.median(batches)
 
 
