@@ -119,9 +119,10 @@ def test_the_init_attributes_are_laid_out_as_in_the_headers(version, tmp_path):
 
 
 RENDEZVOUS = """
-    import contextlib, os
+    import contextlib, ctypes, os, sys
     from hybrid_ep.allocator._nvshmem import _library, find_install
 
+    ctypes.CDLL(sys.argv[1])  # torch opens its own copy by path, whatever has been preloaded.
     read, write = os.pipe()
     rank = int(os.fork() == 0)
     c = find_install().load()
@@ -143,10 +144,11 @@ def test_two_ranks_meet_by_a_unique_id_and_see_that_no_gpu_answered(version):
     home = install(version).home
     settings = {
         "LD_PRELOAD": str(home / "lib/libnvshmem_host.so.3"),
-        "HYBRID_EP_NVSHMEM_HOME": str(home),
         "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "=lo",
     }
-    with python(RENDEZVOUS, **settings) as child:
+    with python(
+        RENDEZVOUS, install("3.4.5").home / "lib/libnvshmem_host.so.3", **settings
+    ) as child:
         output, _ = child.communicate(timeout=120)
     # Status 1 is "bootstrapped".
     assert re.findall("outcome (.*)", output) == ["1 False 1 1", "0 False 1 0"]

@@ -8,8 +8,7 @@ import torch
 from hybrid_ep.allocator import Region
 from hybrid_ep.allocator._nvshmem import QUEUES, Install, World
 from hybrid_ep.backend._interface import Context
-from hybrid_ep.backend._tuned import TunedBackend
-from hybrid_ep.backend._tuned._transport import Transport
+from hybrid_ep.backend._tuned import Transport, TunedBackend
 from hybrid_ep.jit import KernelSpec, Module
 
 

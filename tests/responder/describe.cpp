@@ -58,14 +58,14 @@ void describe_job(const Config& c, Word rank, Image& image, nvshmemi_device_host
 
 void describe_keys(const Config& c, Image& image, nvshmemi_ibgda_device_state_t& state) {
   using Key = nvshmemi_ibgda_device_key_t;
-  const Word chunks = c.heap_bytes >> c.log2_chunk;
+  const Word chunks = c.heap_bytes >> c.log2_chunk, heap = image.base + kHeapOffset;
   Key* local = image.take<Key>(chunks * c.nics + NVSHMEMI_IBGDA_MAX_CONST_LKEYS);
   Key* remote = image.take<Key>(chunks * c.ranks * c.nics + NVSHMEMI_IBGDA_MAX_CONST_RKEYS);
   Key *next_local = local, *next_remote = remote;
   for (Word chunk = 0; chunk < chunks; ++chunk) {
     const Word end = (chunk + 1) << c.log2_chunk;
     for (Word nic = 0; nic < c.nics; ++nic)
-      *next_local++ = {__builtin_bswap32(key(kLocal, 0, chunk, nic)), image.base + kHeapOffset + end};
+      *next_local++ = {__builtin_bswap32(key(kLocal, 0, chunk, nic)), heap + end};
     for (Word peer = 0; peer < c.ranks; ++peer)
       for (Word nic = 0; nic < c.nics; ++nic)
         *next_remote++ = {__builtin_bswap32(key(kRemote, peer, chunk, nic)), end};

@@ -7,8 +7,6 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from hybrid_ep._driver import call, on_device
-
 HERE = Path(__file__).resolve().parent
 MOST_RANKS = 16
 HEAP_OFFSET = 8 << 20
@@ -44,6 +42,10 @@ class Config(NamedTuple):
     forgiving: bool = False
     """Reports a violation, but not to the poster: NVSHMEM's would assert."""
 
+    @property
+    def ports(self):
+        return self.ranks * self.ranks * self.queues * self.nics
+
     def words(self, arenas):
         """A `Fabric`."""
         return (*map(int, self), *arenas, *[0] * (MOST_RANKS - len(arenas)))
@@ -74,6 +76,7 @@ class State:
     def __init__(self, install, config, rank, base):
         self._describer = _describer(install.include)
         self._config = (ctypes.c_uint64 * len(config))(*config)
+        self._base = base
         self._rank = ctypes.c_uint64(rank)
         self.image = (ctypes.c_char * HEAP_OFFSET)()
         found = (ctypes.c_uint64 * 4)()
@@ -86,25 +89,23 @@ class State:
             "nvshmemi_ibgda_device_state_d": tuple(found[2:]),
         }
 
-    def place(self, base):
-        """Copies the image to the arena, on the GPU."""
-        self._upload(base, 0, HEAP_OFFSET)
+    def place(self, machine):
+        machine.write(self._base, ctypes.addressof(self.image), HEAP_OFFSET)
 
-    def register(self, module):
+    def directory(self, by_queue):
+        """The words of an `ibgda::Directory` that leads to the arena's own copy of the state."""
+        return [*(self._base + offset for offset, _ in self.variables.values()), by_queue]
+
+    def register(self, machine, module):
         """Does what nvshmemx_cumodule_init would."""
         for name, (offset, size) in self.variables.items():
             address, room = module.global_address(name)
             assert room == size, f"{name} has {room} bytes, and NVSHMEM would write {size}"
-            self._upload(address, offset, size)
+            machine.write(address, ctypes.addressof(self.image) + offset, size)
 
     def is_idle(self, arena):
         copy = arena[:HEAP_OFFSET].cpu()
         return self._describer.is_idle(self._config, self._rank, ctypes.c_void_p(copy.data_ptr()))
-
-    def _upload(self, address, offset, size):
-        with on_device(0):
-            call("cuMemcpyHtoD", address, ctypes.addressof(self.image) + offset, size)
-            call("cuCtxSynchronize")
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from hybrid_ep import ConfigError
-from hybrid_ep.allocator._nvshmem import Install, find_install
+from hybrid_ep.allocator._nvshmem import Install
 
 VERSIONS = ("3.4.5", "3.7.2")
 BUILD = Path(__file__).resolve().parents[2] / "build"
@@ -19,10 +19,11 @@ TIMEOUT = 400
 
 @functools.cache
 def install(version):
-    """The one that the library would use, if it is that version, else build/nvshmem-VERSION."""
-    with contextlib.suppress(ConfigError):
-        if str((found := find_install()).version) == version:
-            return found
+    """The installed wheel, if it is that version, else build/nvshmem-VERSION."""
+    for folder in sys.path:
+        with contextlib.suppress(ConfigError):
+            if str((found := Install.at(Path(folder, "nvidia/nvshmem"))).version) == version:
+                return found
     home = BUILD / f"nvshmem-{version}"
     BUILD.mkdir(exist_ok=True)
     with FileLock(f"{home}.lock", timeout=TIMEOUT):

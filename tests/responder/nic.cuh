@@ -122,7 +122,7 @@ class Attendant {
     return behind || record > 0xffff ? kDoorbell : kNone;
   }
 
-  __device__ static Request refuse(Violation violation) { return {violation, 1, true, {}, nullptr}; }
+  __device__ static Request refuse(Violation why) { return {why, 1, true, {}, nullptr}; }
 
   __device__ Request decode(Word outstanding) const {
     const Word heading = word(0), flags = word(1);
@@ -134,9 +134,12 @@ class Attendant {
     const Word modifier = field(heading, 0, 1), opcode = field(heading, 3, 1);
     const Word segments = field(heading, 7, 1);
     Request request = refuse(kOperation);
-    if (modifier == 0 && opcode == 0x00 && segments >= 1 && segments <= 4) request.violation = kNone;
-    if (modifier == 0 && opcode == 0x08 && segments == 3) request = decode_write();
-    if (modifier == 9 && opcode == 0x14 && segments == 5 && outstanding > 1) request = decode_swap();
+    if (modifier == 0 && opcode == 0x00 && segments >= 1 && segments <= 4)
+      request.violation = kNone;
+    else if (modifier == 0 && opcode == 0x08 && segments == 3)
+      request = decode_write();
+    else if (modifier == 9 && opcode == 0x14 && segments == 5 && outstanding > 1)
+      request = decode_swap();
     request.wants_completion = flags != 0;
     return request;
   }

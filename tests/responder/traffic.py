@@ -10,10 +10,10 @@ from hybrid_ep._resources import resource_dir
 from hybrid_ep.allocator._nvshmem import QUEUES
 from hybrid_ep.backend._ibgda import lists_by_queue
 from hybrid_ep.backend._nvshmem import link_nvshmem
-from hybrid_ep.jit import KernelSpec, Module, build
-from tests import emulator
+from hybrid_ep.jit import KernelSpec
 from tests.responder.fabric import HEAP_OFFSET, HERE, Report, State
 from tests.responder.installs import BUILD
+from tests.responder.machines import ARCH, MACHINES
 
 SENDER = 1
 FAULTS = {0: None, 1: "timeout", 2: "transport"}
@@ -36,10 +36,10 @@ class Outcome(NamedTuple):
         return not (self.fault or self.wrong_words or self.report.violation)
 
 
-def spec(transport, install=None, change=None, arch="sm_90"):
+def spec(transport, install=None, change=None):
     """The kernel. `change` is a text and its replacement, made on a copy of the transport."""
     header = _mutant(transport, *change) if change else f"transport/{transport}.cuh"
-    plain = KernelSpec(str(HERE / "traffic.cu"), arch, (("HEP_TRANSPORT", f'"{header}"'),))
+    plain = KernelSpec(str(HERE / "traffic.cu"), ARCH, (("HEP_TRANSPORT", f'"{header}"'),))
     return link_nvshmem(plain, install) if transport == "nvshmem" else plain
 
 
@@ -48,20 +48,22 @@ def run(spec, install, config, device, streams=6, rounds=12, queues=2, timeout=2
     arenas = _arenas(device)[: config.ranks, : HEAP_OFFSET + config.heap_bytes]
     addresses = [arena.data_ptr() for arena in arenas]
     states = [State(install, config, rank, address) for rank, address in enumerate(addresses)]
-    for arena, state in zip(arenas, states, strict=True):
-        arena[:HEAP_OFFSET] = torch.frombuffer(state.image, dtype=torch.uint8)
-        arena[HEAP_OFFSET:] = 0
+    machine = MACHINES[device]
+    arenas[:, HEAP_OFFSET:] = 0
+    for state in states:
+        state.place(machine)
 
-    module = emulator.load(spec) if device == "cpu" else Module(build([spec])[0], 0)
+    module = machine.load(spec)
     if spec.archives:
-        states[SENDER].register(module)
+        states[SENDER].register(machine, module)
         rail = torch.tensor(handles or config.handles(QUEUES), dtype=torch.int32, device=device)
     else:
-        found = [addresses[SENDER] + offset for offset, _ in states[SENDER].variables.values()]
-        rail = torch.tensor([*found, lists_by_queue(install.version)], device=device)
+        rail = torch.tensor(
+            states[SENDER].directory(lists_by_queue(install.version)), device=device
+        )
 
     board = torch.zeros(32, dtype=torch.int64, device=device)
-    nic_warps = -(-(config.ranks**2) * config.queues * config.nics // 32)
+    nic_warps = -(-config.ports // 32)
     launch = module.launcher("run", 2 * streams + nic_warps, 32, 0, config.words(addresses))
     call = (SENDER, streams, rounds, queues, int(timeout * 1e9), rail.data_ptr(), board.data_ptr())
     launch(0, call)

@@ -1,4 +1,4 @@
-"""An NVSHMEM world with no host library, whose ranks share GPU 0 and the NIC of server.py.
+"""An NVSHMEM world with no host library, whose ranks share the NIC of server.py.
 
 A rank maps the heaps of its own node only. Everything else goes through work requests.
 HYBRID_EP_RESPONDER_SEED picks other delays.
@@ -10,16 +10,14 @@ import select
 import subprocess
 import sys
 import time
+from typing import ClassVar
 
-import torch
-
-from hybrid_ep import ConfigError
-from hybrid_ep._driver import api, call, on_device
 from hybrid_ep._peers import Peers
 from hybrid_ep.allocator import device_tensor
 from hybrid_ep.allocator._nvshmem import QUEUES, Heap, World, find_install
+from tests.responder import installs
 from tests.responder.fabric import HEAP_OFFSET, HERE, Config, Report, State
-from tests.responder.server import handle_bytes
+from tests.responder.machines import MACHINES
 
 PATIENCE = 120
 # Not a divisor of a key chunk, so that regions start anywhere in one.
@@ -29,17 +27,18 @@ ALIGNMENT = 3 * 4096
 class PretendLibrary:
     """Stands in for `allocator._nvshmem._library.Library`."""
 
-    stuck = None
-
     def __init__(self, peers, device, install, config):
         self._peers, self._config = peers, config
         self._bases, self._blocks = {}, {}
-        self._handles = peers.gather(self._start_server() if peers.rank == 0 else None, "NIC")[0]
+        self._machine = MACHINES[device.type]
+        self._handles = peers.gather(
+            self._start_server(device) if peers.rank == 0 else None, "NIC"
+        )[0]
         assert self._handles, "the NIC's process did not start: see the output of rank 0"
         base = self._base(peers.rank)
         self._arena = device_tensor(base, HEAP_OFFSET, device, None)
-        self._state = State(install, config, peers.rank, base)
-        self._state.place(base)
+        self.state = State(install, config, peers.rank, base)
+        self.state.place(self._machine)
         peers.gather(None, "the faking of NVSHMEM's state")
         if peers.rank == 0:
             print("go", file=self._server.stdin, flush=True)
@@ -63,7 +62,7 @@ class PretendLibrary:
         return address - self._heap(self._peers.rank) + self._heap(rank)
 
     def register(self, module):
-        self._state.register(module)
+        self.state.register(self._machine, module)
 
     def unregister(self, module):
         pass
@@ -74,7 +73,8 @@ class PretendLibrary:
     def _barrier(self):
         """Like NVSHMEM's, it first completes every rank's requests."""
         deadline = time.monotonic() + 10
-        while not self._state.is_idle(self._arena):
+        while not self.state.is_idle(self._arena):
+            time.sleep(0.001)
             assert time.monotonic() < deadline, f"the NIC has stopped: {self.report()}"
         self._peers.gather(None, "the pretend barrier")
 
@@ -83,17 +83,13 @@ class PretendLibrary:
 
     def _base(self, rank):
         if rank not in self._bases:
-            handle = api().CUipcMemHandle()
-            handle_bytes(handle)[:] = bytes.fromhex(self._handles[rank])
-            flags = int(api().CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
-            with on_device(0):
-                self._bases[rank] = int(call("cuIpcOpenMemHandle", handle, flags))
+            self._bases[rank] = self._machine.open(self._handles[rank])
         return self._bases[rank]
 
-    def _start_server(self):
+    def _start_server(self, device):
         """The arenas' handles. The server ends when this process does, which closes its input."""
         self._server = server = subprocess.Popen(
-            [sys.executable, "-m", "tests.responder.server", json.dumps(self._config)],
+            [sys.executable, "-m", "tests.responder.server", device.type, json.dumps(self._config)],
             cwd=HERE.parents[1],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -104,32 +100,34 @@ class PretendLibrary:
 
 
 class PretendWorld(World):
-    _current = None
+    """Unlike NVSHMEM, it gives each group a world of its own."""
+
+    _by_members: ClassVar = {}
 
     @classmethod
     def join(cls, peers, device, needs_ibgda):
-        for conflict in peers.gather(cls._conflict(peers, device), "the check of the world"):
-            if conflict:
-                raise ConfigError(conflict)
-        if cls._current is None:
-            install = find_install()
-            config = Config(
-                ranks=peers.size,
-                # Before 3.5, NVSHMEM's fence is correct only with one NIC.
-                nics=2 if needs_ibgda or install.has_queue_calls else 1,
-                log2_chunk=18,
-                heap_bytes=min(2048, 16384 // peers.size) << 20,
-                first_index=65000,
-                seed=int(os.environ.get("HYBRID_EP_RESPONDER_SEED", "0")),
-                stall=100,
-                forgiving=not needs_ibgda,
-            )
-            own = Peers(peers.store, peers.rank, peers.global_ranks, PATIENCE)
-            device = torch.device("cuda", 0)
-            library = PretendLibrary(own, device, install, config)
-            heap, queues = Heap(library, device), config.handles(QUEUES)
-            cls._current = cls(install, library, heap, queues, peers.global_ranks, device)
-        return cls._current
+        if peers.global_ranks not in cls._by_members:
+            cls._by_members[peers.global_ranks] = cls._pretend(peers, device, needs_ibgda)
+        return cls._by_members[peers.global_ranks]
+
+    @classmethod
+    def _pretend(cls, peers, device, needs_ibgda):
+        install = find_install() if device.type == "cuda" else installs.install("3.7.2")
+        config = Config(
+            ranks=peers.size,
+            # Before 3.5, NVSHMEM's fence is correct only with one NIC.
+            nics=2 if needs_ibgda or install.has_queue_calls else 1,
+            log2_chunk=18,
+            heap_bytes=min(2048, 16384 // peers.size) << 20,
+            first_index=65000,
+            seed=int(os.environ.get("HYBRID_EP_RESPONDER_SEED", "0")),
+            stall=100,
+            forgiving=not needs_ibgda,
+        )
+        own = Peers(peers.store, peers.rank, peers.global_ranks, PATIENCE)
+        library = PretendLibrary(own, device, install, config)
+        heap, queues = Heap(library, device), config.handles(QUEUES)
+        return cls(install, library, heap, queues, peers.global_ranks, device)
 
 
 class ThroughResponder:

@@ -1,4 +1,4 @@
-// From addresses in the symmetric heap to what a NIC needs. Each chunk of the heap has its own keys.
+// From addresses in the symmetric heap to what a NIC needs. Each chunk of it has its own keys.
 #pragma once
 
 #include "transport/ibgda/state.cuh"

@@ -73,9 +73,10 @@ class Install:
         use: a second copy's symbols may bind to the first.
         """
         wanted = self.home / "lib" / _SONAME
-        path = _loaded_path() or wanted
+        loaded = _loaded_path()
+        path = loaded or wanted
         try:
-            library = ctypes.CDLL(_SONAME if _loaded_path() else str(wanted))
+            library = ctypes.CDLL(_SONAME if loaded else str(wanted))
         except OSError as error:
             raise ConfigError(f"cannot load {path} ({error}): {_install_hint()}") from error
         parts = [ctypes.c_int() for _ in range(3)]
@@ -133,7 +134,11 @@ def _check_cuda_major(home: Path) -> None:
 
 
 def _loaded_path() -> Path | None:
-    maps = Path("/proc/self/maps")
-    text = os.fsdecode(maps.read_bytes()) if maps.exists() else ""
-    found = re.search(r" (/.*/libnvshmem_host\.so[.0-9]*)(?: \(deleted\))?$", text, re.M)
-    return Path(found[1]) if found else None
+    """The copy that the library's name leads to. torch may have opened a second one by its path."""
+    try:
+        symbol = ctypes.CDLL(_SONAME, os.RTLD_NOLOAD).nvshmemx_vendor_get_version_info
+    except OSError:
+        return None
+    found = (ctypes.c_char_p * 4)()  # A Dl_info, which starts with the file's name.
+    ctypes.CDLL("libdl.so.2").dladdr(symbol, found)
+    return Path(os.fsdecode(found[0] or b"")).resolve()

@@ -15,7 +15,7 @@ from hybrid_ep.jit import Module
 _WITH_UNIQUE_ID = 1 << 3
 _ALIGNMENT = 4096
 _STATUS_INITIALISED = 2
-_DEFAULT_QUEUE = 1
+DEFAULT_QUEUE = 1
 
 
 class UniqueId(ctypes.Structure):
@@ -101,7 +101,7 @@ class Library:
         """Collective. A transport without queue pairs of its own hands out the default handle."""
         handles = POINTER(c_int)()
         status = self._bounded("nvshmemx_qp_create", count, byref(handles))
-        return [_DEFAULT_QUEUE] * count if status else list(handles[:count])
+        return [DEFAULT_QUEUE] * count if status else list(handles[:count])
 
     def allocate(self, nbytes: int) -> int:
         """Collective. 0 if the heap is full."""

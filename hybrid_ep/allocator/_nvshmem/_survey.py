@@ -65,12 +65,13 @@ class Survey:
                 return f"on rank {number}, {problem}"
         return None
 
-    def defaults(self, queues: int) -> dict[str, str]:
-        """NVSHMEM's settings for this group, where the user has chosen none."""
+    def defaults(self, queues: int | None) -> dict[str, str]:
+        """NVSHMEM's settings where the user has chosen none. `queues` counts default ones."""
         # Its collectives are never used, and would cost memory and a second NCCL communicator.
         settings = {"DISABLE_NCCL": "1", "DISABLE_NVLS": "1"}
         if not any(rank.missing_for_ibgda for rank in self.ranks):
             settings["IB_ENABLE_IBGDA"] = "1"
+        if queues:
             settings["IBGDA_NUM_RC_PER_PE"] = str(queues)
         if self._one_host:
             settings["BOOTSTRAP_UID_SOCK_IFNAME"] = "=lo"

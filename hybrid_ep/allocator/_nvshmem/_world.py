@@ -14,7 +14,7 @@ from hybrid_ep._errors import ConfigError, Error
 from hybrid_ep._peers import Peers
 from hybrid_ep.allocator._nvshmem._heap import Heap
 from hybrid_ep.allocator._nvshmem._install import Install, find_install
-from hybrid_ep.allocator._nvshmem._library import Library, blank_id
+from hybrid_ep.allocator._nvshmem._library import DEFAULT_QUEUE, Library, blank_id
 from hybrid_ep.allocator._nvshmem._survey import Survey
 
 QUEUES = 8
@@ -53,7 +53,7 @@ class World:
         if obstacle := survey.obstacle(needs_ibgda):
             raise ConfigError(obstacle)
         if cls._current is None:
-            cls._current = cls._start(peers, device, survey)
+            cls._current = cls._start(peers, device, survey, needs_ibgda)
             # A `Peers` of its own, so that the rounds at exit do not depend on any executor's.
             farewell = Peers(peers.store, peers.rank, peers.global_ranks, _EXIT_PATIENCE)
             atexit.register(cls._current._finish, farewell, os.getpid())
@@ -67,7 +67,7 @@ class World:
             return cls._failure
         if world.library.stuck:
             return f"NVSHMEM is still inside {world.library.stuck}: restart the job"
-        if (world.members, world.device) != (peers.global_ranks, _indexed(device)):
+        if (world.members, world.device) != (peers.global_ranks, device):
             return (
                 f"NVSHMEM has one world in a process, which is global ranks {list(world.members)} "
                 f"on {world.device}, not {list(peers.global_ranks)} on {device}: "
@@ -76,10 +76,14 @@ class World:
         return None
 
     @classmethod
-    def _start(cls, peers: Peers, device: torch.device, survey: Survey) -> "World":
-        for name, value in survey.defaults(QUEUES).items():
+    def _start(
+        cls, peers: Peers, device: torch.device, survey: Survey, needs_ibgda: bool
+    ) -> "World":
+        install = find_install()
+        # Our own posting uses the default queue pairs. The other kind would only cost memory.
+        by_hand = install.has_queue_calls and not needs_ibgda
+        for name, value in survey.defaults(None if by_hand else QUEUES).items():
             os.environ.setdefault(name, value)
-        device, install = _indexed(device), find_install()
         timeout = max(peers.timeout, _LEAST_TIMEOUT)
         library = Library(install.load(), partial(on_device, device.index), timeout)
         # If other code began the world, starting it again only counts one more user.
@@ -93,7 +97,7 @@ class World:
                 f"NVSHMEM {install.version} did not start on ranks {failed}: run `hybrid-ep "
                 "doctor` there, and set NVSHMEM_DEBUG=INFO to see which transport failed"
             )
-        queues = library.create_queues(QUEUES) if install.has_queue_calls else []
+        queues = library.create_queues(QUEUES) if by_hand else [DEFAULT_QUEUE] * QUEUES
         peers.gather(None, "the creation of NVSHMEM's queue pairs", timeout)
         return cls(install, library, Heap(library, device), queues, peers.global_ranks, device)
 
@@ -122,8 +126,3 @@ def _share_unique_id(peers: Peers, library: Library) -> bytes:
     if isinstance(offer, ConfigError):
         raise offer
     return offer
-
-
-def _indexed(device: torch.device) -> torch.device:
-    index = torch.cuda.current_device() if device.index is None else device.index
-    return torch.device("cuda", index)

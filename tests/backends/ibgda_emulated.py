@@ -1,0 +1,37 @@
+"""The kernels, the mlx5 posting and the software NIC of tests/responder, all on the CPU."""
+
+from dataclasses import replace
+
+import torch
+
+from hybrid_ep.backend import register_backend
+from hybrid_ep.backend._ibgda import IbgdaTransport, lists_by_queue
+from hybrid_ep.backend._nvshmem import HeapTransport
+from hybrid_ep.backend._tuned import TunedBackend
+from tests.backends.emulated import EmulatedGpu
+from tests.responder.world import ThroughResponder
+
+
+class EmulatedIbgdaTransport(ThroughResponder, HeapTransport):
+    header = IbgdaTransport.header
+    needs_ibgda = True
+
+    def __init__(self, context):
+        super().__init__(context)
+        by_queue = lists_by_queue(self.world.install.version)
+        self._directory = torch.tensor(self.world.library.state.directory(by_queue))
+
+    @property
+    def state(self):
+        return self._directory.data_ptr()
+
+    def specialise(self, spec):
+        spec = super().specialise(spec)
+        return replace(spec, defines=(*spec.defines, ("atomicMax_system", "atomicMax")))
+
+
+@register_backend
+class EmulatedIbgdaBackend(TunedBackend):
+    name = "ibgda_emulated"
+    gpu_type = EmulatedGpu
+    transport_type = EmulatedIbgdaTransport
