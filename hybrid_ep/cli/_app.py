@@ -14,6 +14,7 @@ _COMMANDS = [
     "demo",
     "bench",
     "validate",
+    "plan",
 ]
 
 app = typer.Typer(
