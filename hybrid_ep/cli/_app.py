@@ -14,7 +14,9 @@ _COMMANDS = [
     "demo",
     "bench",
     "validate",
+    "doctor",
     "plan",
+    "tune",
 ]
 
 app = typer.Typer(

@@ -1,4 +1,4 @@
-"""Options of the subcommands that start ranks."""
+"""Options that several subcommands share."""
 
 from typing import Annotated
 
@@ -8,6 +8,12 @@ from hybrid_ep.topology import Topology
 
 _MOST_UNASKED_RANKS = 16
 
+ClusterArgument = Annotated[
+    str, typer.Argument(metavar="FILE", help="A cluster file, or the name of a shipped one.")
+]
+ModelOption = Annotated[
+    str, typer.Option(metavar="NAME", help="A model file, or a shipped one such as deepseek-v3.")
+]
 RanksOption = Annotated[
     int | None,
     typer.Option(

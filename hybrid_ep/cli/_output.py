@@ -2,11 +2,12 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated
 
 import typer
-from rich.console import Console
+from rich.console import Console, JustifyMethod
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -30,6 +31,18 @@ def print_fields(title: str, fields: Mapping[str, object]) -> None:
         table.add_row(Text(f"  {label}"), Text(printable(str(value))))
     console.print(Text(printable(title), style="bold"), soft_wrap=True)
     console.print(table)
+
+
+def print_table(heading: str, columns: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
+    """A column whose name begins with ">" is aligned to the right."""
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    for column in columns:
+        justify: JustifyMethod = "right" if column.startswith(">") else "left"
+        table.add_column(column.removeprefix(">"), justify=justify, overflow="fold")
+    for line in lines:
+        table.add_row(*(printable(str(cell)) for cell in line))
+    console.print(f"\n{printable(heading)}", style="bold")
+    console.print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
 def print_error(message: str) -> None:

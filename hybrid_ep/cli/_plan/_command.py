@@ -6,15 +6,9 @@ from typing import Annotated
 import typer
 
 from hybrid_ep._errors import ConfigError
+from hybrid_ep.cli._options import ClusterArgument, ModelOption
 from hybrid_ep.cli._output import JsonFlag, print_json
 from hybrid_ep.topology import Model, Topology, printable
-
-ClusterArgument = Annotated[
-    str, typer.Argument(metavar="FILE", help="A cluster file, or the name of a shipped one.")
-]
-ModelOption = Annotated[
-    str, typer.Option(metavar="NAME", help="A model file, or a shipped one such as deepseek-v3.")
-]
 
 
 def plan(

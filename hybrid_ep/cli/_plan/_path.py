@@ -10,8 +10,8 @@ from hybrid_ep.plan import Cluster
 
 COLOURS = {"nvlink": "#0072b2", "rail": "#d55e00", "sms": "#009e73"}
 _SHOWN_RANKS = 8
-_HALF = (0.4, 0.2)
-_NODE_GAP = 1.9
+_HALF = (0.4, 0.23)
+_NODE_GAP = 1.2
 _EXPERTS_FILL = "#c6ebdf"
 
 Point = tuple[float, float]
@@ -45,7 +45,8 @@ def draw_path(axes: Axes, node_sizes: Sequence[int], decode: bool) -> None:
                 _arrow(axes, "rail", _edge(places[source], -1), _edge(places[holder], 1), 0)
             elif holder != entry:
                 _nvlink(axes, places[entry], places[holder], -1 if node else 1)
-    axes.set(xlim=(-1.6, max(len(nodes[0]), 5)), ylim=(-_NODE_GAP * (len(nodes) - 1) - 1, 1))
+    bottom = -_NODE_GAP - 1 if len(nodes) > 1 else -0.45
+    axes.set(xlim=(-1.6, max(len(nodes[0]), 5)), ylim=(bottom, 1))
     axes.set_axis_off()
     _legend(axes, len(nodes) > 1, decode)
 
@@ -81,7 +82,7 @@ def _edge(place: Point, side: int) -> Point:
 
 
 def _nvlink(axes: Axes, begin: Point, end: Point, side: int) -> None:
-    bend = -0.22 * side * (1 if end[0] > begin[0] else -1)
+    bend = -0.18 * side * (1 if end[0] > begin[0] else -1)
     _arrow(axes, "nvlink", _edge(begin, side), _edge(end, side), bend)
 
 

@@ -40,11 +40,13 @@ def draw(report: Report, path: Path) -> None:
 def figure_of(report: Report) -> Figure:
     links = ["nvlink", "rail"] if len(report["node_sizes"]) > 1 else ["nvlink"]
     panels = [*links, *["experts"] * bool(report["routing"]), "time"]
-    figure = Figure(figsize=(12, 8), layout="constrained")
-    axes = figure.subplot_mosaic([["path"] * len(panels), panels], height_ratios=[5, 4])  # type: ignore[arg-type]
+    heights = [3.4 if "rail" in links else 1.6, 3.2]
+    figure = Figure(figsize=(12, sum(heights) + 1.6))
+    figure.set_layout_engine("constrained", h_pad=0.1)
+    axes = figure.subplot_mosaic([["path"] * len(panels), panels], height_ratios=heights)  # type: ignore[arg-type]
     name = printable(title(report))
     name = name if len(name) <= _LONGEST_TITLE else f"{name[:_LONGEST_TITLE]}..."
-    figure.suptitle(f"{name}\n{subtitle(report)}")
+    figure.suptitle(f"{name}\n{subtitle(report)}", weight="bold")
     draw_path(axes["path"], report["node_sizes"], report["decode"])
     for link in links:
         load, size = report["dispatch"]["links"][link], report["dispatch"]["bytes_per_row"] / 1e6

@@ -3,9 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from rich.padding import Padding
-from rich.table import Table
 
-from hybrid_ep.cli._output import console, print_fields
+from hybrid_ep.cli._output import console, print_fields, print_table
 from hybrid_ep.cli._plan._report import Report
 from hybrid_ep.cli._plan._traffic import CALLS, LINKS
 from hybrid_ep.topology import printable
@@ -49,18 +48,6 @@ def show(report: Report) -> None:
     )
     if report["routing"]:
         _show_routing(report, report["routing"])
-
-
-def print_table(heading: str, columns: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
-    """A column whose name begins with ">" is aligned to the right."""
-    table = Table(box=None, header_style="dim", pad_edge=False)
-    for column in columns:
-        justify = "right" if column.startswith(">") else "left"
-        table.add_column(column.removeprefix(">"), justify=justify, overflow="fold")  # type: ignore[arg-type]
-    for line in lines:
-        table.add_row(*(printable(str(cell)) for cell in line))
-    console.print(f"\n{printable(heading)}", style="bold")
-    console.print(Padding(table, (0, 0, 0, 2), expand=False))
 
 
 def _summary(report: Report) -> dict[str, object]:
