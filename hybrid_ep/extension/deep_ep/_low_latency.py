@@ -1,0 +1,229 @@
+"""The low-latency mode of DeepEP's `Buffer`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hybrid_ep._errors import InputError
+from hybrid_ep.executor import Dispatched, Handle, Pending
+from hybrid_ep.extension.deep_ep import _internals
+from hybrid_ep.extension.deep_ep._config import unsupported
+from hybrid_ep.extension.deep_ep._engine import Engine, Need, Rows, joined, kind_of, matrix
+from hybrid_ep.extension.deep_ep._events import CommStream, EventOverlap
+from hybrid_ep.extension.deep_ep._fleet import Fleet, Send
+
+Hook = Callable[[], None] | None
+
+NO_MASKS = "the engine cannot mask a rank, and raises PeerError when one fails"
+_NO_NVFP4 = "rows travel as they are or as FP8, so turn NVFP4 dispatch off"
+_NO_COSTS = "waits are not timed for each call, so leave it out"
+_NO_OVERLAP = "a combine starts when its rows are whole, so turn single-batch overlap off"
+# A combine first takes the sender's weights to the experts' ranks.
+_COMBINE_TURNS = 2
+
+
+@dataclass(slots=True, eq=False)
+class DecodeTicket:
+    """The handle of a low-latency dispatch. `buffer` is its zero-copy buffer, once fetched."""
+
+    engine: Engine
+    ids: Tensor
+    source: Handle | Pending[Dispatched]
+    buffer: Tensor | None = None
+    fetched_at: int = 0
+
+    @property
+    def handle(self) -> Handle:
+        return self.source if isinstance(self.source, Handle) else self.source.wait().handle
+
+
+class LowLatencyMode:
+    runtime: Fleet
+    group_size: int
+    _comm: CommStream
+
+    @staticmethod
+    def get_low_latency_rdma_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        """The bytes of one call's worst case. Nothing is allocated from it."""
+        return 2 * num_max_dispatch_tokens_per_rank * hidden * num_ranks
+
+    def low_latency_dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        dispatch_wait_recv_cost_stats: Tensor | None = None,
+        use_fp8: bool = True,
+        round_scale: bool = False,
+        use_ue8m0: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        *,
+        topk_weights: Tensor | None = None,
+        x_global_scale: Tensor | None = None,
+        use_nvfp4: bool = False,
+        use_ue8m0_for_sf: bool = False,
+    ) -> tuple[Rows, Tensor, DecodeTicket, EventOverlap, Hook]:
+        """A slab of rows for each local expert, their counts, a handle, an event and a hook.
+
+        `topk_weights` has no use here: the combine multiplies by those that it is given.
+        """
+        totals, most = cumulative_local_expert_recv_stats, num_max_dispatch_tokens_per_rank
+        options: dict[str, Any] = {"layout": "batched", "low_latency": True}
+        if use_fp8:
+            options |= {
+                "quantize": "fp8",
+                "scale_layout": "column_major",
+                "scale_dtype": "ue8m0" if use_ue8m0 else torch.float32,
+                "round_scale": bool(round_scale),
+            }
+
+        def whole(engine: Engine) -> tuple[Rows, Tensor, DecodeTicket, Hook]:
+            got = engine.ep.dispatch(x, topk_idx, **options)
+            if totals is not None:
+                totals.add_(got.counts)
+            ticket = DecodeTicket(engine, topk_idx, got.handle)
+            return joined(got.x, got.scales), got.counts, ticket, None
+
+        def first_half(engine: Engine) -> tuple[Rows, Tensor, DecodeTicket, Hook]:
+            pending, early = _internals.start_dispatch(engine.ep, x, topk_idx, **options)
+            ticket = DecodeTicket(engine, topk_idx, pending)
+
+            def hook() -> None:
+                got = pending.wait()
+                if totals is not None and ticket.source is pending:
+                    totals.add_(got.counts)
+                ticket.source = got.handle
+
+            return joined(early.x, early.scales), early.routing.counts, ticket, hook
+
+        def prepare() -> tuple[Need, Send[tuple[Rows, Tensor, DecodeTicket, Hook]]]:
+            _reject(_NO_NVFP4, use_nvfp4=use_nvfp4, use_ue8m0_for_sf=use_ue8m0_for_sf)
+            _reject(_NO_NVFP4, x_global_scale=x_global_scale)
+            _reject(_NO_COSTS, dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats)
+            _check_one_way(async_finish, return_recv_hook)
+            if not most > 0:
+                raise InputError(f"num_max_dispatch_tokens_per_rank={most} must be positive")
+            top_k = matrix("topk_idx", topk_idx).shape[1]
+            kind = kind_of(x, num_experts, self.group_size, top_k, most)
+            return Need(kind, 1, top_k, None), first_half if return_recv_hook else whole
+
+        (rows, counts, ticket, hook), event = self._comm.run(
+            lambda: self.runtime.declared(prepare, True, return_recv_hook),
+            (x, topk_idx, totals),
+            None,
+            async_finish,
+        )
+        return rows, counts, ticket, event, hook
+
+    def low_latency_combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        handle: DecodeTicket,
+        use_logfmt: bool = False,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor | None = None,
+        combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 0,
+        threshold: int = 0,
+        num_sms: int = 0,
+    ) -> tuple[Tensor, EventOverlap, Hook]:
+        """The weighted sums, an event and a hook. The keywords after `overlap` only serve it."""
+        ticket = self.runtime.ticket(handle, DecodeTicket, _COMBINE_TURNS, return_recv_hook)
+
+        def send(engine: Engine) -> tuple[Tensor, Hook]:
+            _reject("it is lossy, and sums always travel in full", use_logfmt=use_logfmt)
+            _reject(_NO_OVERLAP, overlap=overlap)
+            _reject(_NO_COSTS, combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
+            _check_one_way(async_finish, return_recv_hook)
+            ep, rows = engine.ep, _zero_copy_rows(x, ticket) if zero_copy else x
+            weights = matrix("topk_weights", topk_weights)
+            if not _same_view(matrix("topk_idx", topk_idx), ticket.ids):
+                weights = weights.masked_fill(topk_idx < 0, 0)
+            ticket.buffer = None
+            if not return_recv_hook:
+                return ep.combine(rows, ticket.handle, topk_weights=weights, out=out), None
+            sums = rows.new_empty((weights.shape[0], ep.hidden)) if out is None else out
+            pending = ep.start_combine(rows, ticket.handle, topk_weights=weights, out=sums)
+
+            def hook() -> None:
+                pending.wait()
+
+            return sums, hook
+
+        (sums, hook), event = self._comm.run(
+            lambda: ticket.engine.run(send, _COMBINE_TURNS, return_recv_hook),
+            (x, topk_idx, topk_weights, out),
+            None,
+            async_finish,
+        )
+        return sums, event, hook
+
+    def get_next_low_latency_combine_buffer(self, handle: DecodeTicket) -> Tensor:
+        """Fill it, and then combine with `zero_copy=True`."""
+        ticket = self.runtime.ticket(handle, DecodeTicket, turns=0)
+        routing = ticket.handle
+        # An inference tensor would not count the writes to it.
+        with torch.inference_mode(False):
+            ticket.buffer = buffer = ticket.engine.ep.combine_buffer(routing)
+        ticket.fetched_at = buffer._version
+        return buffer
+
+    def clean_low_latency_buffer(
+        self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
+    ) -> None:
+        """The two modes share no memory, and no flag is ever cleared, so nothing is due."""
+
+    def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
+        raise unsupported("low_latency_update_mask_buffer", NO_MASKS)
+
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        raise unsupported("low_latency_query_mask_buffer", NO_MASKS)
+
+    def low_latency_clean_mask_buffer(self) -> None:
+        raise unsupported("low_latency_clean_mask_buffer", NO_MASKS)
+
+
+def _reject(reason: str, **options: object) -> None:
+    for name, value in options.items():
+        if isinstance(value, Tensor) or value:
+            raise unsupported(name, reason)
+
+
+def _check_one_way(async_finish: bool, return_recv_hook: bool) -> None:
+    if async_finish and return_recv_hook:
+        raise InputError("give async_finish or return_recv_hook, not both")
+
+
+def _same_view(one: Tensor, other: Tensor) -> bool:
+    return one is other or (one.data_ptr(), one.stride()) == (other.data_ptr(), other.stride())
+
+
+def _zero_copy_rows(x: Tensor, ticket: DecodeTicket) -> Tensor:
+    """DeepEP's callers may pass any tensor beside the flag, once they have filled the buffer."""
+    buffer = ticket.buffer
+    if buffer is not None and x.data_ptr() == buffer.data_ptr():
+        return x
+    if buffer is not None and buffer._version != ticket.fetched_at:
+        return buffer
+    raise InputError(
+        "zero_copy=True, but x is not this handle's buffer: fetch one for each combine with "
+        "get_next_low_latency_combine_buffer(handle), fill it, and pass it as x"
+    )
