@@ -22,6 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "beds(*names): runs on these beds, whatever --bed says")
     config.addinivalue_line("markers", "only(when): runs only on beds for which when(bed) is true")
 

@@ -44,8 +44,8 @@ struct World {
   alignas(8) int own_mailbox;
   alignas(8) int streams, own_stream;   // The sources that this rank forwards for, itself included.
   alignas(8) int rings;                 // The most rail rings that any rank has on one side.
-  alignas(8) int chunk_tokens, rail_depth, nvlink_depth;
-  alignas(8) int position_bits;
+  alignas(8) int chunk_tokens, rail_depth, nvlink_depth, stage_ahead;
+  alignas(8) int rank_bits, position_bits;
   u64 timeout_ns;
 
   char* region;
@@ -87,7 +87,7 @@ struct Call {
   u64 signature;
   u64 ticket;
   const u32* crew;  // [block][warp]
-  alignas(8) int tokens;
+  alignas(8) int tokens, run_tokens;  // On this rank, and in each channel but the last ones.
   alignas(8) int lead;    // Tokens of each channel that are staged while the host waits for counts.
   alignas(8) int origin;  // Where peers read this rank's rows: a row of `World::origins`.
 

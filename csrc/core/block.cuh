@@ -5,7 +5,7 @@
 
 namespace hep {
 
-constexpr int kWarps = HEP_WARPS;
+constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxTopK = 64;
 constexpr int kMaxNodeSize = 256;
@@ -31,6 +31,10 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= HEP_SHARED_BYTES && kWarps <= kWarpSize);
 
+__device__ __forceinline__ Shared& block_shared() {
+  return *reinterpret_cast<Shared*>(ptx::dynamic_shared());
+}
+
 struct Block {
   const World& world;
   const Call& call;
@@ -40,7 +44,7 @@ struct Block {
   __device__ Block(const World& world, const Call& call)
       : world(world),
         call(call),
-        shared(*reinterpret_cast<Shared*>(ptx::dynamic_shared())),
+        shared(block_shared()),
         watch{&world.report->alarm, world.first_failure, world.timeout_ns, 0} {}
 
   // Sets up shared memory, and counts the call if this launch begins it. False once broken.
@@ -75,16 +79,18 @@ struct Block {
     return static_cast<u32>(rank - world.first_rank) < static_cast<u32>(world.node_size);
   }
 
-  __device__ int run_tokens() const { return ceil_div<int>(call.tokens, gridDim.x); }
-
-  __device__ int first_token(int channel) const { return channel * run_tokens(); }
+  __device__ int first_token(int channel) const { return channel * call.run_tokens; }
 
   __device__ int tokens_in(int channel) const {
-    return max(0, min(run_tokens(), call.tokens - first_token(channel)));
+    return max(0, min(call.run_tokens, call.tokens - first_token(channel)));
   }
 
   // Every role walks its channel in this order, which is what keeps rings from deadlocking.
-  __device__ u32 position(int index, int source = 0) const { return index * world.ranks + source; }
+  __device__ u32 position(int index, int source = 0) const {
+    return index << world.rank_bits | source;
+  }
+  __device__ int index_at(u32 position) const { return position >> world.rank_bits; }
+  __device__ int source_at(u32 position) const { return position & ((1u << world.rank_bits) - 1); }
 
   __device__ u32* scratch() const { return reinterpret_cast<u32*>(shared.slots); }
 };

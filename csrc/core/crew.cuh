@@ -30,41 +30,41 @@ __device__ __forceinline__ Duty duty_of(const Block& block, int warp) {
 
 // A word that says `position` and is valid in this call only.
 __device__ __forceinline__ u64 stamp(const Block& block, u32 position) {
-  const u64 last = (1ull << block.world.position_bits) - 1;
-  return block.epoch() << block.world.position_bits | min(static_cast<u64>(position), last);
+  const u32 last = ~0u >> (32 - block.world.position_bits);
+  return block.epoch() << block.world.position_bits | min(position, last);
 }
 
 // Where every rank of the node keeps the mark of rank `local`'s team.
 __device__ __forceinline__ i64 mark_offset(const Block& block, Role role, int channel, int local) {
   const int team = (static_cast<int>(role) - static_cast<int>(Role::stage)) * gridDim.x + channel;
-  return block.world.marks + (static_cast<i64>(team) * block.world.node_size + local) * 8;
+  return block.world.marks + (team * block.world.node_size + local) * 8;
 }
 
-// Waits until rank `local`'s team has done all its jobs up to `position`. Each lane may call it.
+// Waits until rank `local`'s team has done all its jobs up to `position`, for each lane that `wants`.
 __device__ __forceinline__ bool await_mark(const Block& block, Step step, Role role, int channel,
-                                           int local, u32 position) {
+                                           int local, u32 position, bool wants = true) {
   const u64* word = at<u64>(block.world.region, mark_offset(block, role, channel, local));
-  const u64 first = stamp(block, position + 1), spread = stamp(block, kFinished) - first;
+  const u64 first = stamp(block, position) + 1, spread = stamp(block, kFinished) - first;
   const bool bypass = local == block.local();
-  return block.watch.until(step, block.world.first_rank + local, [&] {
+  return acquire(block, step, wants, block.world.first_rank + local, [&] {
     const u64 mark = bypass ? ptx::load_acquire<kBypass>(word) : ptx::load_acquire<kNvlink>(word);
     return mark - first <= spread;
   });
 }
 
-// A warp waits for that of every rank in the node.
+// Waits for that of every rank in the node.
 __device__ __forceinline__ bool await_node(const Block& block, Step step, Role role, int channel,
                                            u32 position) {
-  bool ok = true;
-  for (int local = lane_id(); ok && local < block.world.node_size; local += kWarpSize)
-    ok = await_mark(block, step, role, channel, local, position);
-  return all_acquired(ok);
+  const int ranks = block.world.node_size;
+  ROLLED for (int local = lane_id(); local - lane_id() < ranks; local += kWarpSize)
+    if (!await_mark(block, step, role, channel, local, position, local < ranks)) return false;
+  return true;
 }
 
 // The team's next job.
-__device__ __forceinline__ int draw(const Block& block, Duty duty) {
+__device__ __forceinline__ int draw(const Block& block, int team) {
   u32 ticket = 0;
-  if (lane_id() == 0) ticket = atomicAdd(&block.shared.tickets[duty.team()], 1u);
+  if (lane_id() == 0) ticket = atomicAdd(&block.shared.tickets[team], 1u);
   return __shfl_sync(kAllLanes, ticket, 0);
 }
 
@@ -75,25 +75,20 @@ __device__ __forceinline__ void reach(const Block& block, u32 position) {
 }
 
 __device__ __forceinline__ void retire(const Block& block, bool ok) {
+  ptx::bulk_wait_read();  // Shared memory must outlive the stores that read it.
   reach(block, ok ? kFinished : kFailed);
 }
 
-// The bypass: this GPU's own readers need no system-wide fence.
-__device__ __forceinline__ void publish_here(const Block& block, Duty duty, u32 mark) {
-  const i64 offset = mark_offset(block, duty.role(), duty.channel(), block.local());
-  ptx::store_release<kBypass>(at<u64>(block.world.region, offset), stamp(block, mark));
-}
-
 // Lane w speaks for the team that starts at warp w. `teams` has a bit for each such lane.
-__device__ __forceinline__ void publish_to_node(const Block& block, u32 teams, Duty duty, u32 mark) {
+__device__ __forceinline__ void publish_to_node(const Block& block, u32 teams, i64 offset, u64 word) {
   ptx::fence<kNvlink>();
-  for (; teams; teams &= teams - 1) {
+  ROLLED for (; teams; teams &= teams - 1) {
     const int team = __ffs(teams) - 1;
-    const Duty theirs{__shfl_sync(kAllLanes, duty.bits, team)};
-    const u64 word = stamp(block, __shfl_sync(kAllLanes, mark, team));
-    const i64 offset = mark_offset(block, theirs.role(), theirs.channel(), block.local());
-    for (int local = lane_id(); local < block.world.node_size; local += kWarpSize)
-      if (local != block.local()) ptx::store_relaxed(at<u64>(block.shared.regions[local], offset), word);
+    const i64 their_offset = __shfl_sync(kAllLanes, offset, team);
+    const u64 their_word = __shfl_sync(kAllLanes, word, team);
+    ROLLED for (int local = lane_id(); local < block.world.node_size; local += kWarpSize)
+      if (local != block.local())
+        ptx::store_relaxed(at<u64>(block.shared.regions[local], their_offset), their_word);
   }
 }
 
@@ -105,22 +100,25 @@ __device__ __forceinline__ bool herald(const Block& block) {
   const bool speaks = marked && duty.team() == lane_id();
   const bool for_node = duty.role() != Role::home_sum && block.world.node_size > 1;
   const u32 speakers = __ballot_sync(kAllLanes, speaks);
+  const i64 offset = mark_offset(block, duty.role(), duty.channel(), block.local());
   u32 published = 0;
   while (__any_sync(kAllLanes, speaks && published != kFinished)) {
     const u32 position = marked ? ptx::load_acquire_block(&block.shared.positions[lane_id()]) : 0;
     __syncwarp();
     if (__any_sync(kAllLanes, position == kFailed)) return false;
     u32 mark = 0;
-    for (u32 teams = speakers; teams; teams &= teams - 1) {
+    ROLLED for (u32 teams = speakers; teams; teams &= teams - 1) {
       const int team = __ffs(teams) - 1;
       const u32 least =
           __reduce_min_sync(kAllLanes, marked && duty.team() == team ? position : kFinished);
       if (lane_id() == team) mark = least;
     }
     const bool moved = mark > published;
-    if (moved) publish_here(block, duty, published = mark);
+    published = max(published, mark);
+    // The bypass: this GPU's own readers need no system-wide fence.
+    if (moved) ptx::store_release<kBypass>(at<u64>(block.world.region, offset), stamp(block, mark));
     if (const u32 teams = __ballot_sync(kAllLanes, moved && for_node))
-      publish_to_node(block, teams, duty, mark);
+      publish_to_node(block, teams, offset, stamp(block, mark));
     else
       ptx::pause();
   }

@@ -29,52 +29,37 @@ struct TileSum {
     }
   }
 
-  template <Terms terms>
-  __device__ __forceinline__ void add_weighted(const char* tile, u32 weight) {
-    if (weight == kUnitWeight) return add(tile, [](float*) {});
-    add(tile, [&](float* term) {
+  __device__ __forceinline__ void add_weighted(const char* tile, u32 weight, Terms terms) {
+    const auto scale = [&](float* term) {
 #pragma unroll
       for (int item = 0; item < kVectorItems; ++item)
         term[item] = __fmul_rn(term[item], __uint_as_float(weight));
-      if constexpr (terms == Terms::partial_sums) unpack_vector(pack_vector(term), term);
+    };
+    if (weight == kUnitWeight) return add(tile, [](float*) {});
+    if (terms == Terms::rows) return add(tile, scale);
+    add(tile, [&](float* term) {
+      scale(term);
+      unpack_vector(pack_vector(term), term);
     });
   }
 
-  __device__ __forceinline__ void store(char* out, int bytes, Use use) const {
-    const int whole = bulk_bytes(out, bytes);
+  __device__ __forceinline__ void write(char* tile) const {
 #pragma unroll
-    for (int vector = 0; vector < kTileVectors; ++vector) {
-      const int offset = (vector * kWarpSize + lane_id()) * 16;
-      const uint4 packed = pack_vector(values[vector]);
-      if (offset >= whole) {
-        if (offset < bytes) store_ragged(out + offset, packed, bytes - offset);
-      } else if (use == kOnce) {
-        __stcs(reinterpret_cast<uint4*>(out + offset), packed);
-      } else {
-        *reinterpret_cast<uint4*>(out + offset) = packed;
-      }
-    }
-  }
-
- private:
-  static __device__ __forceinline__ void store_ragged(char* out, uint4 packed, int bytes) {
-    const u32 words[4] = {packed.x, packed.y, packed.z, packed.w};
-#pragma unroll
-    for (int half = 0; half < 8; ++half)
-      if (2 * half < bytes) reinterpret_cast<u16*>(out)[half] = words[half / 2] >> 16 * (half % 2);
+    for (int vector = 0; vector < kTileVectors; ++vector)
+      reinterpret_cast<uint4*>(tile)[vector * kWarpSize + lane_id()] = pack_vector(values[vector]);
   }
 };
 
-// Writes the sum of the list to `out`, or zeros if it is empty. Each tag is its row's weight.
-// The rows are free on return.
-template <Terms terms>
-__device__ __forceinline__ void sum_rows(Worker& worker, char* out, Span span, Use sources,
-                                         Use target) {
-  const int end = span.end * kItemBytes;
-  int fetch_offset = span.begin * kItemBytes, fetch_term = 0;
+// The last tile holds a finished sum while it is stored. The others take turns to load.
+constexpr int kSumTile = kTiles - 1;
+
+// All roles share one copy of this, which is why the worker comes and goes by value.
+static __device__ __noinline__ Worker sum_tiles(Worker worker, char* out, int begin, int end,
+                                                Terms terms, Use sources, Use target) {
+  int fetch_offset = worker.count ? begin : end, fetch_term = 0;
   const auto fetch_next = [&](int tile) {
-    if (worker.count == 0 || fetch_offset >= end) return;
-    worker.fetch(tile, worker.rows[fetch_term] + fetch_offset, min(kTileBytes, end - fetch_offset),
+    if (fetch_offset >= end) return;
+    worker.fetch(tile, worker.row(fetch_term) + fetch_offset, min(kTileBytes, end - fetch_offset),
                  sources);
     if (++fetch_term < worker.count) return;
     fetch_term = 0;
@@ -82,24 +67,35 @@ __device__ __forceinline__ void sum_rows(Worker& worker, char* out, Span span, U
   };
 
   worker.reclaim();
-#pragma unroll 1
-  for (int tile = 0; tile < kTiles; ++tile) fetch_next(tile);
+  ROLLED for (int tile = 0; tile < kSumTile; ++tile) fetch_next(tile);
 
   int tile = 0;
-  for (int offset = span.begin * kItemBytes; offset < end; offset += kTileBytes) {
+  ROLLED for (int offset = begin; offset < end; offset += kTileBytes) {
     TileSum sum;
-#pragma unroll 1
-    for (int term = 0; term < worker.count; ++term) {
+    ROLLED for (int term = 0; term < worker.count; ++term) {
+      const u32 weight = worker.tag(term);
       worker.await(tile);
-      sum.add_weighted<terms>(worker.slot + tile * kTileBytes, worker.tags[term]);
+      sum.add_weighted(worker.tile(tile), weight, terms);
       // Without this fence the next load could overtake the lanes' reads of the tile.
       ptx::fence_async_shared();
       __syncwarp();
       fetch_next(tile);
-      tile = (tile + 1) % kTiles;
+      tile = tile + 1 == kSumTile ? 0 : tile + 1;
     }
-    sum.store(out + offset, min(kTileBytes, end - offset), target);
+    ptx::bulk_wait_read();
+    __syncwarp();
+    sum.write(worker.tile(kSumTile));
+    worker.store(kSumTile, lane_id() == 0 ? out + offset : nullptr, min(kTileBytes, end - offset),
+                 target);
   }
+  return worker;
+}
+
+// Starts to store the sum of the list at `out`, or zeros if it is empty. Each tag is its row's
+// weight. The rows are free on return.
+__device__ __forceinline__ void sum_rows(Worker& worker, char* out, Span span, Terms terms,
+                                         Use sources, Use target) {
+  worker = sum_tiles(worker, out, span.begin * kItemBytes, span.end * kItemBytes, terms, sources, target);
 }
 
 }  // namespace hep

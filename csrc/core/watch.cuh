@@ -19,6 +19,8 @@ struct Alarm {
   FaultRecord fatal;
 };
 
+enum class Callers { any, whole_warp };
+
 struct Watch {
   Alarm* alarm;
   u64* first_failure;  // Device memory: set once broken. Elects the thread that fills in the record.
@@ -26,36 +28,40 @@ struct Watch {
   u64 call;
 
   // Polls `ready` until it holds. Returns false, never trapping, after the deadline or an abort.
-  // Any set of threads may call it, each with a condition of its own.
-  template <class Ready>
+  // Each caller may have a condition of its own. A whole warp stays together, and gets one answer.
+  template <Callers callers = Callers::any, class Ready>
   __device__ __forceinline__ bool until(Step step, int peer, Ready ready) const {
+    constexpr bool kWarp = callers == Callers::whole_warp;
     u64 began = 0;
-    for (u32 polls = 1; !ready(); ++polls) {
+    bool done = false;
+    ROLLED for (u32 polls = 1;; ++polls) {
+      if (!done) done = ready();
+      if (kWarp ? __all_sync(kAllLanes, done) : done) return true;
       ptx::pause();
-      if (polls % kPollsPerCheck != 0) continue;
-      const u64 now = ptx::now_ns();
-      if (began == 0) began = now;
-      if (now - began < timeout_ns && !ptx::load_relaxed(&alarm->abort)) continue;
-      fail(Fault::timeout, step, peer);
-      return false;
+      if (!rarely(polls % kPollsPerCheck == 0)) continue;
+      if (began == 0) began = ptx::now_ns();
+      const bool failed = !done && expire(*this, step, peer, began);
+      if (kWarp ? __any_sync(kAllLanes, failed) : failed) return false;
     }
-    return true;
   }
 
   // Breaks the executor. Only the first failure is recorded.
   __device__ __forceinline__ void fail(Fault fault, Step step, int peer, u64 detail = 0) const {
-    if (atomicExch(first_failure, 1ull) == 0) record(alarm, fault, step, call, peer, detail);
+    if (atomicExch(first_failure, 1ull) != 0) return;
+    alarm->fatal = {0, static_cast<u64>(step), call, static_cast<u64>(peer), detail, 0};
+    ptx::store_release<Scope::sys>(&alarm->fatal.fault, static_cast<u64>(fault));
+    ptx::store_release<Scope::sys>(&alarm->abort, 1);
   }
 
  private:
   // The abort word is across PCIe, so it is read only about once a millisecond.
   static constexpr u32 kPollsPerCheck = 1024;
 
-  static __device__ __noinline__ void record(Alarm* alarm, Fault fault, Step step, u64 call,
-                                             int peer, u64 detail) {
-    alarm->fatal = {0, static_cast<u64>(step), call, static_cast<u64>(peer), detail, 0};
-    ptx::store_release<Scope::sys>(&alarm->fatal.fault, static_cast<u64>(fault));
-    ptx::store_release<Scope::sys>(&alarm->abort, 1);
+  static __device__ __noinline__ bool expire(Watch watch, Step step, int peer, u64 began) {
+    const bool late = ptx::now_ns() - began >= watch.timeout_ns;
+    if (!late && !ptx::load_relaxed(&watch.alarm->abort)) return false;
+    watch.fail(Fault::timeout, step, peer);
+    return true;
   }
 };
 

@@ -10,20 +10,32 @@ struct Span {
   int begin, end;
 };
 
-template <class Unit>
+// Empty if the call moves only notes.
+__device__ __forceinline__ Span whole_row(const Block& block) {
+  return {0, block.call.pitch ? block.world.hidden : 0};
+}
+
+// A warp copies with ordinary loads, `batch` of them in flight on each lane.
+template <class Unit, int batch = 4>
 __device__ __forceinline__ void copy_units(char* to, const char* from, int bytes) {
   const int units = bytes / sizeof(Unit);
-#pragma unroll 4
-  for (int unit = lane_id(); unit < units; unit += kWarpSize)
-    reinterpret_cast<Unit*>(to)[unit] = reinterpret_cast<const Unit*>(from)[unit];
+  ROLLED for (int first = lane_id(); first < units; first += batch * kWarpSize) {
+    Unit held[batch];
+#pragma unroll
+    for (int step = 0; step < batch; ++step)
+      if (first + step * kWarpSize < units)
+        held[step] = reinterpret_cast<const Unit*>(from)[first + step * kWarpSize];
+#pragma unroll
+    for (int step = 0; step < batch; ++step)
+      if (first + step * kWarpSize < units)
+        reinterpret_cast<Unit*>(to)[first + step * kWarpSize] = held[step];
+  }
 }
 
 // A warp's copy of bytes that TMA cannot take, since it needs multiples of 16.
 static __device__ __noinline__ void copy_ragged(char* to, const char* from, int bytes) {
   const u64 bits = reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes;
-  if (bits % 8 == 0)
-    copy_units<u64>(to, from, bytes);
-  else if (bits % 4 == 0)
+  if (bits % 4 == 0)
     copy_units<u32>(to, from, bytes);
   else if (bits % 2 == 0)
     copy_units<u16>(to, from, bytes);
@@ -31,29 +43,26 @@ static __device__ __noinline__ void copy_ragged(char* to, const char* from, int 
     copy_units<u8>(to, from, bytes);
 }
 
-// How many of the bytes at `address` can go by TMA.
-__device__ __forceinline__ int bulk_bytes(const char* address, int bytes) {
-  return reinterpret_cast<u64>(address) % 16 == 0 ? bytes & ~15 : 0;
-}
-
 // Whether this call is done with some bytes once it has touched them. It guides the L2 cache.
 enum Use : bool { kAgain = false, kOnce = true };
 
+__device__ __forceinline__ bool is_ragged(const char* address, int bytes) {
+  return (reinterpret_cast<u64>(address) | bytes) % 16 != 0;
+}
+
 // All lanes call every method together.
 struct Worker {
-  char* slot;
-  u64* barriers;
-  // The job's list: the targets of a copy or the terms of a sum, each with a word of the job's own.
-  char** rows;
-  u32* tags;
-  int count = 0;
-  u32 parities = 0;
+  int number;
+  int count = 0;     // Rows in the list.
+  u32 parities = 0;  // Of the tiles' barriers.
 
-  __device__ Worker(Shared& shared, int index)
-      : slot(shared.slots[index]),
-        barriers(shared.barriers[index]),
-        rows(shared.rows[index]),
-        tags(shared.tags[index]) {}
+  __device__ explicit Worker(int number) : number(number) {}
+
+  __device__ char* tile(int tile) const { return block_shared().slots[number] + tile * kTileBytes; }
+
+  // The job's list: the targets of a copy or the terms of a sum, each with a word of the job's own.
+  __device__ char*& row(int place) const { return block_shared().rows[number][place]; }
+  __device__ u32& tag(int place) const { return block_shared().tags[number][place]; }
 
   __device__ void clear() {
     __syncwarp();
@@ -61,12 +70,12 @@ struct Worker {
   }
 
   // Adds the rows of the lanes that have one, in lane order.
-  __device__ void append(bool has, const char* row, u32 tag) {
+  __device__ void append(bool has, const char* address, u32 word) {
     const u32 lanes = __ballot_sync(kAllLanes, has);
     if (has) {
       const int place = count + __popc(lanes & lanes_below());
-      rows[place] = const_cast<char*>(row);
-      tags[place] = tag;
+      row(place) = const_cast<char*>(address);
+      tag(place) = word;
     }
     count += __popc(lanes);
     __syncwarp();
@@ -79,49 +88,45 @@ struct Worker {
     __syncwarp();
   }
 
-  // Starts to load `bytes` into the slot, from the start of `tile` on.
-  __device__ void fetch(int tile, const char* from, int bytes, Use use) const {
-    char* to = slot + tile * kTileBytes;
-    const int bulk = bulk_bytes(from, bytes);
+  // Starts to load `bytes` into the slot, from the start of tile `first` on.
+  __device__ void fetch(int first, const char* from, int bytes, Use use) const {
+    const bool ragged = is_ragged(from, bytes);
     if (lane_id() == 0) {
-      ptx::barrier_expect(barriers + tile, bulk);
-      if (bulk) ptx::bulk_load(to, from, bulk, barriers + tile, ptx::cache_policy(use));
+      ptx::barrier_expect(barrier(first), ragged ? 0 : bytes);
+      if (!ragged) ptx::bulk_load(tile(first), from, bytes, barrier(first), ptx::cache_policy(use));
     }
-    if (bulk < bytes) copy_ragged(to + bulk, from + bulk, bytes - bulk);
+    if (rarely(ragged)) copy_ragged(tile(first), from, bytes);
   }
 
   // A load always lands, so this wait needs no deadline.
-  __device__ void await(int tile) {
-    while (!ptx::barrier_test(barriers + tile, parities >> tile & 1)) {
+  __device__ void await(int first) {
+    while (!ptx::barrier_test(barrier(first), parities >> first & 1)) {
     }
-    parities ^= 1u << tile;
+    parities ^= 1u << first;
     __syncwarp();
   }
 
-  // Starts to store the slot's first `bytes` at `offset` in every row of the list.
-  __device__ void scatter(i64 offset, int bytes, Use use) const {
+  // Starts to store `bytes` from tile `first` on, to the address of each lane that has one.
+  __device__ void store(int first, char* to, int bytes, Use use) const {
+    const bool ragged = to && is_ragged(to, bytes);
     ptx::fence_async_shared();
     __syncwarp();
-    bool ragged = false;
-    for (int target = lane_id(); target < count; target += kWarpSize) {
-      char* to = rows[target] + offset;
-      const int bulk = bulk_bytes(to, bytes);
-      if (bulk) ptx::bulk_store(to, slot, bulk, ptx::cache_policy(use));
-      ragged |= bulk < bytes;
-    }
+    if (to && !ragged) ptx::bulk_store(to, tile(first), bytes, ptx::cache_policy(use));
     ptx::bulk_commit();
-    if (!__any_sync(kAllLanes, ragged)) return;
-    for (int target = 0; target < count; ++target) {
-      char* to = rows[target] + offset;
-      const int bulk = bulk_bytes(to, bytes);
-      if (bulk < bytes) copy_ragged(to + bulk, slot + bulk, bytes - bulk);
-    }
+    if (const u32 lanes = __ballot_sync(kAllLanes, ragged); rarely(lanes))
+      store_ragged(lanes, to, tile(first), bytes);
+  }
+
+  // Starts to store the slot's first `bytes` at `offset` in every row of the list.
+  __device__ void scatter(int offset, int bytes, Use use) const {
+    ROLLED for (int place = lane_id(); place - lane_id() < count; place += kWarpSize)
+      store(0, place < count ? row(place) + offset : nullptr, bytes, use);
   }
 
   // Reads part of a row once, and writes it to every row of the list. The source is free on return.
   __device__ void broadcast(const char* from, Span span, int item_bytes, Use source, Use targets) {
     const int end = span.end * item_bytes;
-    for (int offset = span.begin * item_bytes; offset < end; offset += kSlotBytes) {
+    ROLLED for (int offset = span.begin * item_bytes; offset < end; offset += kSlotBytes) {
       const int bytes = min(kSlotBytes, end - offset);
       reclaim();
       fetch(0, from + offset, bytes, source);
@@ -136,29 +141,26 @@ struct Worker {
     ptx::fence_async_global();
     __syncwarp();
   }
+
+ private:
+  __device__ u64* barrier(int tile) const { return &block_shared().barriers[number][tile]; }
+
+  static __device__ __noinline__ void store_ragged(u32 lanes, char* to, const char* from, int bytes) {
+    ROLLED for (; lanes; lanes &= lanes - 1) {
+      const u64 address = __shfl_sync(kAllLanes, reinterpret_cast<u64>(to), __ffs(lanes) - 1);
+      copy_ragged(reinterpret_cast<char*>(address), from, bytes);
+    }
+  }
 };
 
-// Ends a wait in which each lane acquired something for the warp, which TMA may touch from now on.
-__device__ __forceinline__ bool all_acquired(bool acquired) {
+// A warp waits until `ready` holds on each lane that `wants` it to. What any lane has acquired by
+// then, all may touch, by TMA too.
+template <class Ready>
+__device__ __forceinline__ bool acquire(const Block& block, Step step, bool wants, int peer, Ready ready) {
+  const bool ok = block.watch.until<Callers::whole_warp>(step, peer, [&] { return !wants || ready(); });
   __syncwarp();
   ptx::fence_async_global();
-  return __all_sync(kAllLanes, acquired);
-}
-
-// Spreads `jobs` rows evenly over a block's workers, cutting rows where there are few.
-// Calls `work(job, span)` for this warp's share.
-template <class Work>
-__device__ __forceinline__ void for_each_share(int jobs, int items, Work work) {
-  constexpr int kPartItems = kTileBytes / 2;
-  const int parts = max(1, ceil_div(items, kPartItems));
-  const i64 total = static_cast<i64>(jobs) * parts;
-  const int end = total * (warp_id() + 1) / kWorkers;
-  for (int part = total * warp_id() / kWorkers; part < end;) {
-    const int job = part / parts;
-    const int stop = min(end, (job + 1) * parts);
-    work(job, Span{(part - job * parts) * kPartItems, min(items, (stop - job * parts) * kPartItems)});
-    part = stop;
-  }
+  return ok;
 }
 
 }  // namespace hep

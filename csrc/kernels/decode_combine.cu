@@ -1,15 +1,14 @@
 // A low-latency combine. kGreet sends and kMove receives, in one launch or in two.
 #include "roles/push.cuh"
-#include "roles/stage.cuh"
 #include "roles/terms.cuh"
 
 namespace hep {
 
 // Sums each entry's rows into its home's slot, or into the outbox if its home is on another node.
 __device__ __forceinline__ void push_sums(const Block& block, Worker& worker, Channel channel) {
-  for_each_share(channel.entries, whole_row(block).end, [&](int job, Span span) {
+  for_each_share(block, kSending, channel.entries, [&](int job, Span span) {
     const HeldEntry entry(Route(block), channel.first_entry + job);
-    const Slot slot = outgoing_slot(block, entry.mailbox, entry.mailbox, entry.position / block.world.ranks);
+    const Slot slot = outgoing_slot(block, entry.mailbox, entry.mailbox, block.index_at(entry.position));
     list_expert_rows(block, worker, entry);
     sum_expert_rows(worker, slot.row, span);
     if (block.call.note_pitch && span.begin == 0)
@@ -19,11 +18,11 @@ __device__ __forceinline__ void push_sums(const Block& block, Worker& worker, Ch
 }
 
 __device__ __forceinline__ bool put_sums(const Block& block, Channel channel, int rank) {
-  for (int base = 0; base < channel.entries; base += kWarpSize) {
+  ROLLED for (int base = 0; base < channel.entries; base += kWarpSize) {
     const bool real = base + lane_id() < channel.entries;
     const Entry entry = *Route(block).entry(channel.first_entry + (real ? base + lane_id() : 0));
-    for (u32 due = __ballot_sync(kAllLanes, real && entry.mailbox == rank); due; due &= due - 1) {
-      const int index = __shfl_sync(kAllLanes, entry.position, __ffs(due) - 1) / block.world.ranks;
+    ROLLED for (u32 due = __ballot_sync(kAllLanes, real && entry.mailbox == rank); due; due &= due - 1) {
+      const int index = block.index_at(__shfl_sync(kAllLanes, entry.position, __ffs(due) - 1));
       if (!put_shelved(block, rank, rank, index, 1)) return false;
     }
   }
@@ -33,7 +32,7 @@ __device__ __forceinline__ bool put_sums(const Block& block, Channel channel, in
 __device__ __forceinline__ void sum_landed(const Block& block, Worker& worker) {
   const World& world = block.world;
   Arrivals arrivals;
-  for_each_share(block.tokens_in(blockIdx.x), whole_row(block).end, [&](int index, Span span) {
+  for_each_share(block, kReceiving, block.tokens_in(blockIdx.x), [&](int index, Span span) {
     const Holders holders(world, Route(block).owners(0, blockIdx.x, index), [](u32 rank) { return rank; });
     worker.clear();
     holders.for_each([&](bool has, int rank, int) {
@@ -41,7 +40,7 @@ __device__ __forceinline__ void sum_landed(const Block& block, Worker& worker) {
       arrivals.add(block, has && span.begin == 0, rank);
     });
     const Result result = result_of(block, worker, block.first_token(blockIdx.x) + index);
-    sum_rows<Terms::rows>(worker, result.row, span, kAgain, kAgain);
+    sum_rows(worker, result.row, span, Terms::rows, kAgain, kAgain);
     if (block.call.note_pitch && span.begin == 0)
       holders.collect(world, result.values, [&](u32 rank) {
         return reinterpret_cast<const float*>(landed_slot(block, rank, index).note);
@@ -49,6 +48,7 @@ __device__ __forceinline__ void sum_landed(const Block& block, Worker& worker) {
   });
   tally_up(&world.counters->combine_nvlink, arrivals.nvlink);
   tally_up(&world.counters->combine_rail, arrivals.rail);
+  worker.reclaim();
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const Channel channel = Route(block).channel(blockIdx.x);
   if (!block.open()) return;
   const bool works = warp_id() < kWorkers;
-  Worker worker(block.shared, works ? warp_id() : 0);
+  Worker worker(warp_id());
 
   if (call.phases & kGreet) {
     if (works) push_sums(block, worker, channel);

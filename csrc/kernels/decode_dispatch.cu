@@ -11,7 +11,7 @@ namespace hep {
 __device__ __forceinline__ void push_tokens(const Block& block, Worker& worker) {
   const World& world = block.world;
   const int far_rank = world.first_rank == 0 ? world.node_size : 0;
-  for_each_share(block.tokens_in(blockIdx.x), whole_row(block).end, [&](int index, Span span) {
+  for_each_share(block, kSending, block.tokens_in(blockIdx.x), [&](int index, Span span) {
     const Holders holders(world, Route(block).owners(0, blockIdx.x, index),
                           [&](u32 rank) { return block.in_node(rank) ? rank : far_rank; });
     worker.clear();
@@ -19,7 +19,7 @@ __device__ __forceinline__ void push_tokens(const Block& block, Worker& worker) 
       worker.append(has, has ? outgoing_slot(block, rank, 0, index).row : nullptr, rank);
     });
     stage_token(block, worker, block.first_token(blockIdx.x) + index, span, [&](int target) {
-      return reinterpret_cast<u32*>(outgoing_slot(block, worker.tags[target], 0, index).note);
+      return reinterpret_cast<u32*>(outgoing_slot(block, worker.tag(target), 0, index).note);
     });
   });
   worker.settle();
@@ -27,7 +27,7 @@ __device__ __forceinline__ void push_tokens(const Block& block, Worker& worker) 
 
 __device__ __forceinline__ bool put_tokens(const Block& block, int rank) {
   const int tokens = block.tokens_in(blockIdx.x);
-  for (int base = 0; base < tokens; base += kWarpSize) {
+  ROLLED for (int base = 0; base < tokens; base += kWarpSize) {
     const int index = base + lane_id();
     const bool wanted =
         index < tokens && slots_within(block.world, Route(block).owners(0, blockIdx.x, index), rank, rank + 1);
@@ -41,9 +41,9 @@ __device__ __forceinline__ void deliver_landed(const Block& block, Worker& worke
   const Route route(block);
   const Channel channel = route.channel(blockIdx.x);
   Arrivals arrivals;
-  for_each_share(channel.entries, whole_row(block).end, [&](int job, Span span) {
+  for_each_share(block, kReceiving, channel.entries, [&](int job, Span span) {
     const HeldEntry entry(route, channel.first_entry + job);
-    const Slot slot = landed_slot(block, entry.mailbox, entry.position / block.world.ranks);
+    const Slot slot = landed_slot(block, entry.mailbox, block.index_at(entry.position));
     deliver_entry(block, worker, entry, slot.row, slot.note, span, kAgain);
     arrivals.add(block, lane_id() == 0 && span.begin == 0, entry.mailbox);
   });
@@ -57,17 +57,17 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Block block(world, call);
   if (!block.open()) return;
   const bool works = warp_id() < kWorkers;
-  Worker worker(block.shared, works ? warp_id() : 0);
+  Worker worker(warp_id());
 
   if (call.phases & kGreet) {
-    if (call.routes) announce(block);
+    if (call.routes) announce(block, Route(block).owners(0, blockIdx.x, 0));
     if (works) push_tokens(block, worker);
     greet_everyone(block, [&](int rank) { return put_tokens(block, rank); });
   }
   if (!(call.phases & kMove) || !await_everyone(block)) return;
 
   const bool skipped = !all_agree(block);
-  if (call.routes) build_route(block, skipped);
+  if (call.routes) receive_routing(block, skipped);
   if (works && !skipped) deliver_landed(block, worker);
   if (call.route) fill_gaps(block);
 }

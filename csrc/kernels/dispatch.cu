@@ -1,7 +1,8 @@
 // A streamed dispatch. Rows go to the outbox, across a rail once for each node, and are pulled from
 // there by each rank that wants them.
 //
-// A call that sizes its output is two launches: kGreet | kCount, then kMove. Others are one.
+// A call that sizes its output is two launches: kGreet | kCount, then kMove. Whichever first
+// gets memory for the route fills it in. Other calls are one launch.
 #include "roles/deliver.cuh"
 #include "route/announce.cuh"
 #include "route/index.cuh"
@@ -16,7 +17,7 @@ __device__ __forceinline__ bool send_to_forwarders(const Block& block, Duty duty
             [&](const Link&, int index) { return first + index; }))
     return false;
   // The caller may refill a zero-copy buffer as soon as this kernel ends.
-  for (int link = 0; block.call.origin && link < world.nodes - 1; ++link)
+  ROLLED for (int link = 0; block.call.origin && link < world.nodes - 1; ++link)
     if (!rail_of(block, duty.channel()).flush(block.watch, world.home_links[link].peer)) return false;
   return true;
 }
@@ -50,20 +51,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     if (!exchange_greetings(block)) return;
   }
   const bool skipped = !all_agree(block);
-
+  if (call.routes) receive_routing(block, skipped);
   if (call.phases & kCount) {
-    if (blockIdx.x == 0) {
-      const Tally tally(block);
-      tally.count(skipped);
-      report_counts(block, tally, skipped);
-      ptx::fence_async_shared();
-      __syncthreads();
-    }
     if (!skipped) stage_lead(block);
     return;
   }
-
-  if (call.routes) build_route(block, skipped);
   if (call.route) fill_gaps(block);
   if (!skipped) move_rows(block);
 }

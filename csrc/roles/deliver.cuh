@@ -39,12 +39,12 @@ __device__ __forceinline__ void deliver_note(const Block& block, const Worker& w
   });
 
   const u32* scales = note + scales_in_note(block);
-  for (int word = lane_id(); word < output_scale_words(call); word += kWarpSize) {
+  ROLLED for (int word = lane_id(); word < output_scale_words(call); word += kWarpSize) {
     const u32 value = call.fp8 & kPackScales
                           ? pack_exponents(scales + 4 * word, call.scale_words - 4 * word)
                           : scales[word];
-    for (int target = 0; target < worker.count; ++target)
-      output_scale(call, worker.tags[target], word) = value;
+    ROLLED for (int target = 0; target < worker.count; ++target)
+      output_scale(call, worker.tag(target), word) = value;
   }
 }
 
@@ -66,7 +66,7 @@ __device__ __forceinline__ bool deliver_entry(const Block& block, Worker& worker
 
 template <class Unit>
 __device__ __forceinline__ void fill_across_grid(Unit* units, i64 count, Unit value) {
-  for (i64 unit = blockIdx.x * kThreads + threadIdx.x; unit < count; unit += gridDim.x * kThreads)
+  ROLLED for (i64 unit = blockIdx.x * kThreads + threadIdx.x; unit < count; unit += gridDim.x * kThreads)
     units[unit] = value;
 }
 
@@ -80,7 +80,7 @@ __device__ __forceinline__ void zero_padding(const Block& block, Gap gap) {
   else
     fill_across_grid<char>(first, rows * row_bytes, 0);
   const u32 words = output_scale_words(call);
-  for (u32 cell = blockIdx.x * kThreads + threadIdx.x; cell < rows * words; cell += gridDim.x * kThreads)
+  ROLLED for (u32 cell = blockIdx.x * kThreads + threadIdx.x; cell < rows * words; cell += gridDim.x * kThreads)
     output_scale(call, gap.begin + cell / words, cell % words) = 0;
 }
 
@@ -89,9 +89,10 @@ __device__ __forceinline__ void fill_gaps(const Block& block) {
   const Call& call = block.call;
   const Gap* gaps = Route(block).gaps();
   const i64 width = call.layout == kPlain ? block.world.top_k : 1;
-  for (int base = 0; base <= call.local_experts; base += kWarpSize) {
-    const Gap held = base + lane_id() <= call.local_experts ? gaps[base + lane_id()] : Gap{0, 0};
-    for (u32 open = __ballot_sync(kAllLanes, held.begin < held.end); open; open &= open - 1) {
+  ROLLED for (int base = 0; base <= call.local_experts; base += kWarpSize) {
+    Gap held = base + lane_id() <= call.local_experts ? gaps[base + lane_id()] : Gap{0, 0};
+    held.end = min(held.end, call.rows);  // The route may be older than the output.
+    ROLLED for (u32 open = __ballot_sync(kAllLanes, held.begin < held.end); open; open &= open - 1) {
       const int lane = __ffs(open) - 1;
       const Gap gap{__shfl_sync(kAllLanes, held.begin, lane), __shfl_sync(kAllLanes, held.end, lane)};
       const i64 first = gap.begin * width, count = (gap.end - gap.begin) * width;
@@ -109,15 +110,15 @@ __device__ __forceinline__ bool deliver(const Block& block, Duty duty) {
   const Call& call = block.call;
   const Route route(block);
   const Channel channel = route.channel(duty.channel());
-  Worker worker(block.shared, duty.worker());
+  Worker worker(duty.worker());
   u32 pulled = 0;
   bool ok = true;
-  for (int job; ok && (job = draw(block, duty)) < channel.entries;) {
+  for (int job; ok && (job = draw(block, duty.team())) < channel.entries;) {
     const HeldEntry entry(route, channel.first_entry + job);
     reach(block, entry.position);
-    const bool staged = !Rail::kPresent || block.in_node(entry.position % world.ranks);
-    ok = all_acquired(await_mark(block, Step::deliver, staged ? Role::stage : Role::relay,
-                                 duty.channel(), entry.via, entry.position));
+    const bool staged = !Rail::kPresent || block.in_node(block.source_at(entry.position));
+    ok = await_mark(block, Step::deliver, staged ? Role::stage : Role::relay, duty.channel(),
+                    entry.via, entry.position);
     if (!ok) break;
 
     const char* region = block.shared.regions[entry.via];
@@ -125,14 +126,13 @@ __device__ __forceinline__ bool deliver(const Block& block, Duty duty) {
     const char* note = region + Area{world.outbox, world.outbox_notes}.note(call, entry.token);
     if (!staged) {
       const Area inbox{world.inbox, world.inbox_notes};
-      const i64 slot = rail_slot(world, entry.mailbox, duty.channel(), entry.position / world.ranks);
+      const i64 slot = rail_slot(world, entry.mailbox, duty.channel(), block.index_at(entry.position));
       row = region + inbox.row(call, slot);
       note = region + inbox.note(call, slot);
     }
     const bool moved = deliver_entry(block, worker, entry, row, note, whole_row(block), kOnce);
     pulled += moved && call.pitch && entry.via != block.local();
   }
-  worker.settle();
   tally_up(&world.counters->dispatch_nvlink, pulled);
   return ok;
 }

@@ -21,6 +21,9 @@ __device__ __forceinline__ Area push_outbox(const Block& block) {
   return {block.world.outbox + block.parity(), block.world.outbox_notes + block.parity()};
 }
 
+// The ticket counters of a call's two halves.
+enum Half { kSending, kReceiving };
+
 struct Slot {
   char *row, *note;
 };
@@ -55,7 +58,7 @@ __device__ __forceinline__ void push_greeting(const Block& block, int rank) {
   const i64 greeting = greeting_offset(block, world.rank, blockIdx.x);
   if (rank != world.rank)
     for_each_part(block, rank, rank + 1, [&](int offset, int bytes) {
-      copy_units<uint4>(block.shared.regions[local] + greeting + offset, world.region + greeting + offset, bytes);
+      copy_units<uint4, 2>(block.shared.regions[local] + greeting + offset, world.region + greeting + offset, bytes);
       return true;
     });
   __syncwarp();
@@ -68,7 +71,7 @@ template <class PutAll>
 __device__ __forceinline__ void greet_everyone(const Block& block, PutAll put_all) {
   const World& world = block.world;
   write_heading(block);
-  for (int number = warp_id(); number < world.ranks; number += kWarps) {
+  ROLLED for (int number = warp_id(); number < world.ranks; number += kWarps) {
     const int rank = (world.rank + 1 + number) % world.ranks;
     if (!Rail::kPresent || block.in_node(rank))
       push_greeting(block, rank);
@@ -82,6 +85,23 @@ __device__ __forceinline__ bool await_everyone(const Block& block) {
   const bool ok = await_flags(block, block.world.greeted, 0, block.world.ranks);
   ptx::fence_async_global();
   return ok;
+}
+
+// Spreads `jobs` rows over the block's workers, and calls `work(job, span)` for this warp's share.
+// Many rows are drawn one by one. Few are cut into even shares.
+template <class Work>
+__device__ __forceinline__ void for_each_share(const Block& block, Half half, int jobs, Work work) {
+  constexpr int kPartItems = kTileBytes / 2;
+  const int items = whole_row(block).end, parts = max(1, ceil_div(items, kPartItems));
+  const int share = jobs > 2 * kWorkers ? parts : max(1, ceil_div(jobs * parts, kWorkers));
+  int part = share * warp_id(), end = part + share;
+  while (part < jobs * parts) {
+    const int job = part / parts, first = job * parts, stop = min(end, first + parts);
+    work(job, Span{(part - first) * kPartItems, min(items, (stop - first) * kPartItems)});
+    if ((part = stop) < end) continue;
+    part = share * (kWorkers + draw(block, half));
+    end = part + share;
+  }
 }
 
 // Counts the rows that reached a warp.

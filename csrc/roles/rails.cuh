@@ -24,12 +24,12 @@ __device__ __forceinline__ i64 chunk_flag(const World& world, Side side, int rin
   return world.flags + (rail * world.rail_depth + chunk % world.rail_depth) * 8;
 }
 
-// Each lane may call it.
+// Waits for that word, for each lane that `wants` it.
 __device__ __forceinline__ bool await_chunk(const Block& block, Side side, int ring, int peer,
-                                            int channel, int chunk) {
+                                            int channel, int chunk, bool wants = true) {
   const u64* word = at<u64>(block.world.region, chunk_flag(block.world, side, ring, channel, chunk));
   const u64 expected = stamp(block, chunk + 1);
-  return block.watch.until(Step::rail, peer, [&] { return ptx::load_acquire<kRail>(word) == expected; });
+  return acquire(block, Step::rail, wants, peer, [&] { return ptx::load_acquire<kRail>(word) == expected; });
 }
 
 // The greeting has invited a ring's first chunks.
@@ -88,8 +88,7 @@ struct Rails {
   __device__ u32 crossing(const Link& link, int chunk) const {
     const int first = chunk * block.world.chunk_tokens;
     u32 tokens = 0;
-#pragma unroll 4
-    for (int token = 0; token < min(block.world.chunk_tokens, longest - first); ++token) {
+    ROLLED for (int token = 0; token < min(block.world.chunk_tokens, longest - first); ++token) {
       const u16* owners = Route(block).owners(link.stream, channel, first + token);
       tokens |= u32{slots_within(block.world, owners, link.first_rank, link.end_rank) != 0} << token;
     }
@@ -99,9 +98,9 @@ struct Rails {
   // The warp calls `visit(link, tokens)` for each link that carries some of the chunk.
   template <class Visit>
   __device__ __forceinline__ bool for_each_link(int chunk, Visit visit) const {
-    for (int base = 0; base < link_count(); base += kWarpSize) {
+    ROLLED for (int base = 0; base < link_count(); base += kWarpSize) {
       const u32 tokens = base + lane_id() < link_count() ? crossing(links()[base + lane_id()], chunk) : 0;
-      for (u32 busy = __ballot_sync(kAllLanes, tokens != 0); busy; busy &= busy - 1) {
+      ROLLED for (u32 busy = __ballot_sync(kAllLanes, tokens != 0); busy; busy &= busy - 1) {
         const int lane = __ffs(busy) - 1;
         if (!visit(links()[base + lane], __shfl_sync(kAllLanes, tokens, lane))) return false;
       }
@@ -124,7 +123,7 @@ __device__ __forceinline__ bool send(const Block& block, Duty duty, Side side, R
                                      Area from, SlotOf slot_of) {
   const Rails rails(block, side, duty.channel());
   const Rail rail = rail_of(block, duty.channel());
-  for (int chunk; (chunk = draw(block, duty)) < rails.chunks();) {
+  for (int chunk; (chunk = draw(block, duty.team())) < rails.chunks();) {
     const int first = chunk * block.world.chunk_tokens;
     const bool sent = rails.for_each_link(chunk, [&](const Link& link, u32 tokens) {
       const bool ready =
@@ -135,7 +134,7 @@ __device__ __forceinline__ bool send(const Block& block, Duty duty, Side side, R
                         rail_slot(block.world, link.far, duty.channel(), first + token), from,
                         slot_of(link, first + token), count);
       };
-      return all_acquired(ready) && for_each_run(tokens, put) && rails.signal(link, chunk);
+      return ready && for_each_run(tokens, put) && rails.signal(link, chunk);
     });
     if (!sent) return false;
   }
@@ -146,7 +145,7 @@ __device__ __forceinline__ bool send(const Block& block, Duty duty, Side side, R
 template <class AwaitReaders>
 __device__ __forceinline__ bool invite(const Block& block, Duty duty, Side side, AwaitReaders await_readers) {
   const Rails rails(block, side, duty.channel());
-  for (int chunk = block.world.rail_depth; chunk < rails.chunks(); ++chunk) {
+  ROLLED for (int chunk = block.world.rail_depth; chunk < rails.chunks(); ++chunk) {
     if (!await_readers(rails.last_position(chunk - block.world.rail_depth))) return false;
     if (!rails.for_each_link(chunk, [&](const Link& link, u32) { return rails.signal(link, chunk); }))
       return false;
@@ -158,10 +157,10 @@ __device__ __forceinline__ bool invite(const Block& block, Duty duty, Side side,
 __device__ __forceinline__ bool relay(const Block& block, Duty duty) {
   const Rails rails(block, Side::forwarder, duty.channel());
   u32 landed = 0;
-  for (int chunk = 0; chunk < rails.chunks(); ++chunk) {
+  ROLLED for (int chunk = 0; chunk < rails.chunks(); ++chunk) {
     const bool ok = rails.for_each_link(chunk, [&](const Link& link, u32 tokens) {
       landed += __popc(tokens);
-      return all_acquired(await_chunk(block, Side::forwarder, link.near, link.peer, duty.channel(), chunk));
+      return await_chunk(block, Side::forwarder, link.near, link.peer, duty.channel(), chunk);
     });
     if (!ok) return false;
     reach(block, rails.last_position(chunk) + 1);

@@ -16,13 +16,13 @@ template <class NoteOf>
 __device__ __forceinline__ void stage_note(const Block& block, int targets, i64 token, NoteOf note_of) {
   const Call& call = block.call;
   const auto spread = [&](int word, u32 value) {
-    for (int target = 0; target < targets; ++target) note_of(target)[word] = value;
+    ROLLED for (int target = 0; target < targets; ++target) note_of(target)[word] = value;
   };
   if (call.weights)
-    for (int slot = lane_id(); slot < block.world.top_k; slot += kWarpSize)
+    ROLLED for (int slot = lane_id(); slot < block.world.top_k; slot += kWarpSize)
       spread(slot, __float_as_uint(call.weights[token * block.world.top_k + slot]));
   if (call.scales)
-    for (int word = lane_id(); word < call.scale_words; word += kWarpSize)
+    ROLLED for (int word = lane_id(); word < call.scale_words; word += kWarpSize)
       spread(scales_in_note(block) + word,
              call.scales[token * call.scale_row_stride + word * call.scale_column_stride]);
 }
@@ -34,14 +34,14 @@ __device__ __forceinline__ void stage_token(const Block& block, Worker& worker, 
   const Call& call = block.call;
   const char* row = call.x + token * call.x_stride;
   if (call.fp8 & kCast) {
-    for (int first = span.begin; first < span.end; first += kSlotItems) {
+    ROLLED for (int first = span.begin; first < span.end; first += kSlotItems) {
       const int items = min(kSlotItems, span.end - first);
       worker.reclaim();
       worker.fetch(0, row + first * kItemBytes, items * kItemBytes, kOnce);
       worker.await(0);
-      const SlotScales scales = cast_slot(worker.slot, items, call.fp8 & kRoundScale);
+      const SlotScales scales = cast_slot(worker.tile(0), items, call.fp8 & kRoundScale);
       worker.scatter(first, round_up(items, 16), kAgain);
-      for (int target = 0; target < worker.count; ++target)
+      ROLLED for (int target = 0; target < worker.count; ++target)
         scales.store(note_of(target) + scales_in_note(block) + first / kScaleGroup,
                      ceil_div(items, kScaleGroup));
     }
@@ -49,10 +49,6 @@ __device__ __forceinline__ void stage_token(const Block& block, Worker& worker, 
     worker.broadcast(row, span, call.item_bytes, kOnce, kAgain);
   }
   if (span.begin == 0) stage_note(block, worker.count, token, note_of);
-}
-
-__device__ __forceinline__ Span whole_row(const Block& block) {
-  return {0, block.call.pitch ? block.world.hidden : 0};
 }
 
 // Puts a token in the outbox. A row in a zero-copy buffer is read where it is.
@@ -68,19 +64,24 @@ __device__ __forceinline__ void stage_in_outbox(const Block& block, Worker& work
 // Stages the channel's first tokens, while the host allocates the output.
 __device__ __forceinline__ void stage_lead(const Block& block) {
   if (warp_id() >= kWorkers) return;
-  Worker worker(block.shared, warp_id());
+  Worker worker(warp_id());
   const int end = min(block.call.lead, block.tokens_in(blockIdx.x));
-  for (int index = warp_id(); index < end; index += kWorkers)
+  ROLLED for (int index = warp_id(); index < end; index += kWorkers)
     stage_in_outbox(block, worker, block.first_token(blockIdx.x) + index);
   worker.settle();
 }
 
-// The outbox holds a whole call, so this role never waits.
+// The outbox holds a whole call, so this role never waits for room. It stays within `stage_ahead`
+// tokens of this rank's own delivery, so that peers find the rows still in this GPU's L2 cache.
 __device__ __forceinline__ bool stage(const Block& block, Duty duty) {
-  Worker worker(block.shared, duty.worker());
+  Worker worker(duty.worker());
   const int first = block.first_token(duty.channel()), tokens = block.tokens_in(duty.channel());
-  for (int index; (index = block.call.lead + draw(block, duty)) < tokens;) {
+  for (int index; (index = block.call.lead + draw(block, duty.team())) < tokens;) {
     reach(block, block.position(index));
+    const int delivered = index - block.world.stage_ahead;
+    if (delivered >= 0 && !await_mark(block, Step::stage, Role::deliver, duty.channel(),
+                                      block.local(), block.position(delivered)))
+      return false;
     stage_in_outbox(block, worker, first + index);
     worker.settle();
   }

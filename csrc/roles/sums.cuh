@@ -2,7 +2,6 @@
 #pragma once
 
 #include "roles/rails.cuh"
-#include "roles/stage.cuh"
 #include "roles/terms.cuh"
 
 namespace hep {
@@ -27,21 +26,21 @@ __device__ __forceinline__ bool rank_sum(const Block& block, Duty duty) {
   const Route route(block);
   const Channel channel = route.channel(duty.channel());
   const bool uses_ring = call.pitch && !(call.origin && call.layout == kPlain);
-  Worker worker(block.shared, duty.worker());
-  for (int job; (job = draw(block, duty)) < channel.entries;) {
+  Worker worker(duty.worker());
+  for (int job; (job = draw(block, duty.team())) < channel.entries;) {
     const bool wraps = uses_ring && job >= world.nvlink_depth;
     const Entry evicted = *route.entry(channel.first_entry + job - (wraps ? world.nvlink_depth : 0));
     const HeldEntry entry(route, channel.first_entry + job);
     reach(block, entry.position);
     list_expert_rows(block, worker, entry);
     // An entry waits for its place even if it leaves it empty, so the next need only wait for it.
-    if (wraps && !all_acquired(await_mark(block, Step::rank_sum, Role::node_sum, duty.channel(),
-                                          evicted.via, evicted.position)))
+    if (wraps && !await_mark(block, Step::rank_sum, Role::node_sum, duty.channel(), evicted.via,
+                             evicted.position))
       return false;
 
     Tip tip{Tip::kNone, kUnitWeight, 0};
     if (call.pitch && worker.count == 1 && (call.origin || entry.via == block.local())) {
-      tip = {Tip::kInPlace, worker.tags[0], worker.rows[0] - call.x};
+      tip = {Tip::kInPlace, worker.tag(0), worker.row(0) - call.x};
     } else if (call.pitch && worker.count > 0) {
       const i64 slot = duty.channel() * world.nvlink_depth + job % world.nvlink_depth;
       tip = {Tip::kRing, kUnitWeight, world.ring + slot * call.pitch};
@@ -49,10 +48,10 @@ __device__ __forceinline__ bool rank_sum(const Block& block, Duty duty) {
     }
 
     char* forwarder = block.shared.regions[entry.via];
-    const i64 tips = first_tip(world, entry.mailbox, duty.channel(), entry.position / world.ranks);
+    const i64 tips = first_tip(world, entry.mailbox, duty.channel(), block.index_at(entry.position));
     const int slot = entry.first_slot();
     if (lane_id() == 0) at<Tip>(forwarder, world.tips)[tips + slot] = tip;
-    if (call.note_pitch) return_values(block, entry, at<float>(forwarder, world.values) + tips);
+    if (rarely(call.note_pitch)) return_values(block, entry, at<float>(forwarder, world.values) + tips);
     worker.settle();
   }
   return true;
@@ -66,7 +65,8 @@ __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& work
   holders.for_each([&](bool has, u32 local, int slot) {
     Tip tip{Tip::kNone, 0, 0};
     const char* base = nullptr;
-    if (has && ok && (ok = await_mark(block, Step::node_sum, Role::rank_sum, channel, local, position))) {
+    ok = ok && await_mark(block, Step::node_sum, Role::rank_sum, channel, local, position, has);
+    if (has && ok) {
       tip = at<Tip>(block.world.region, block.world.tips)[tips + slot];
       const char* in_place = local == block.local() ? block.call.x : block.shared.origins[local];
       base = tip.place == Tip::kRing ? block.shared.regions[local] : in_place;
@@ -74,7 +74,7 @@ __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& work
     pulled += __popc(__ballot_sync(kAllLanes, tip.place != Tip::kNone && local != block.local()));
     worker.append(tip.place != Tip::kNone, base + tip.offset, tip.weight);
   });
-  return all_acquired(ok);
+  return ok;
 }
 
 // Waits for room for a node's sum: in the ring that the rail sends from, or for this rank's own
@@ -88,16 +88,15 @@ __device__ __forceinline__ bool await_node_slot(const Block& block, int stream, 
   slot = {world.region + area.row(block.call, place), at<float>(world.region, area.note(block.call, place))};
   const int evicted = index - world.chunk_tokens * world.rail_depth;
   if (!own)
-    return all_acquired(await_invitation(block, Side::forwarder, stream, source, channel,
-                                         index / world.chunk_tokens));
-  return evicted < 0 || all_acquired(await_mark(block, Step::node_sum, Role::home_sum, channel,
-                                                block.local(), block.position(evicted)));
+    return await_invitation(block, Side::forwarder, stream, source, channel, index / world.chunk_tokens);
+  return evicted < 0 || await_mark(block, Step::node_sum, Role::home_sum, channel, block.local(), block.position(evicted));
 }
 
 // The source of a stream. The links start after this rank's own stream, and wrap round.
 __device__ __forceinline__ int source_of(const World& world, int stream) {
   if (stream == world.own_stream) return world.rank;
-  return world.forward_links[(stream - world.own_stream - 1 + world.streams) % world.streams].peer;
+  const int link = stream - world.own_stream - 1;
+  return world.forward_links[link < 0 ? link + world.streams : link].peer;
 }
 
 // Sums the node's partial sums for each token that this rank forwards. On one node that is the result.
@@ -107,9 +106,9 @@ __device__ __forceinline__ bool node_sum(const Block& block, Duty duty) {
   const int channel = duty.channel();
   const int streams = Rail::kPresent ? world.streams : 1;
   const int jobs = Rail::kPresent ? route.channel(channel).longest * streams : block.tokens_in(channel);
-  Worker worker(block.shared, duty.worker());
+  Worker worker(duty.worker());
   u32 pulled = 0;
-  for (int job; (job = draw(block, duty)) < jobs;) {
+  for (int job; (job = draw(block, duty.team())) < jobs;) {
     const int index = job / streams, stream = job % streams;
     const int source = Rail::kPresent ? source_of(world, stream) : world.rank;
     const u32 position = block.position(index, source);
@@ -126,10 +125,11 @@ __device__ __forceinline__ bool node_sum(const Block& block, Duty duty) {
       result = result_of(block, worker, block.first_token(channel) + index);
     else if (!await_node_slot(block, stream, source, channel, index, result))
       return false;
-    sum_rows<Terms::partial_sums>(worker, result.row, whole_row(block), kAgain,
+    sum_rows(worker, result.row, whole_row(block), Terms::partial_sums, kAgain,
                                   Rail::kPresent ? kAgain : kOnce);
-    if (block.call.note_pitch)
+    if (rarely(block.call.note_pitch))
       holders.collect(world, result.values, [&](u32) { return at<float>(world.region, world.values) + tips; });
+    if constexpr (Rail::kPresent) worker.settle();
   }
   tally_up(&world.counters->combine_nvlink, pulled);
   return true;
@@ -140,31 +140,31 @@ __device__ __forceinline__ bool home_sum(const Block& block, Duty duty) {
   const World& world = block.world;
   const Area returns{world.returns, world.returns_notes};
   const int channel = duty.channel();
-  Worker worker(block.shared, duty.worker());
+  Worker worker(duty.worker());
   u32 landed = 0;
-  for (int index; (index = draw(block, duty)) < block.tokens_in(channel);) {
+  for (int index; (index = draw(block, duty.team())) < block.tokens_in(channel);) {
     reach(block, block.position(index));
     const Holders holders(world, Route(block).owners(world.own_stream, channel, index),
                           [&](u32 rank) { return world.node_of[rank]; });
     bool ok = true;
     worker.clear();
     holders.for_each([&](bool has, int node, int) {
-      if (has && ok && node == world.node) {
-        ok = await_mark(block, Step::home_sum, Role::node_sum, channel, block.local(),
-                        block.position(index, world.rank));
-      } else if (has && ok) {
-        const int forwarder = world.home_links[(node - world.node - 1 + world.nodes) % world.nodes].peer;
-        ok = await_chunk(block, Side::home, node, forwarder, channel, index / world.chunk_tokens);
-      }
-      landed += __popc(__ballot_sync(kAllLanes, has && node != world.node));
+      const bool far = has && node != world.node;
+      const int link = node - world.node - 1 + (node < world.node ? world.nodes : 0);
+      ok = ok &&
+           await_mark(block, Step::home_sum, Role::node_sum, channel, block.local(),
+                      block.position(index, world.rank), has && !far) &&
+           await_chunk(block, Side::home, node, far ? world.home_links[link].peer : 0, channel,
+                       index / world.chunk_tokens, far);
+      landed += __popc(__ballot_sync(kAllLanes, far));
       worker.append(has, world.region + returns.row(block.call, rail_slot(world, node, channel, index)),
                     kUnitWeight);
     });
-    if (!all_acquired(ok)) return false;
+    if (!ok) return false;
 
     const Result result = result_of(block, worker, block.first_token(channel) + index);
-    sum_rows<Terms::rows>(worker, result.row, whole_row(block), kAgain, kOnce);
-    if (block.call.note_pitch)
+    sum_rows(worker, result.row, whole_row(block), Terms::rows, kAgain, kOnce);
+    if (rarely(block.call.note_pitch))
       holders.collect(world, result.values, [&](u32 node) {
         return at<float>(world.region, returns.note(block.call, rail_slot(world, node, channel, index)));
       });

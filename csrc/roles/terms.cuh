@@ -18,9 +18,9 @@ __device__ __forceinline__ void list_expert_rows(const Block& block, Worker& wor
 
 // Writes the sum of the rows that `list_expert_rows` found. A lone, unweighted row is only copied.
 __device__ __forceinline__ void sum_expert_rows(Worker& worker, char* out, Span span) {
-  if (worker.count != 1 || worker.tags[0] != kUnitWeight)
-    return sum_rows<Terms::rows>(worker, out, span, kOnce, kAgain);
-  const char* row = worker.rows[0];
+  if (worker.count != 1 || worker.tag(0) != kUnitWeight)
+    return sum_rows(worker, out, span, Terms::rows, kOnce, kAgain);
+  const char* row = worker.row(0);
   worker.clear();
   worker.append(lane_id() == 0, out, 0);
   worker.broadcast(row, span, kItemBytes, kOnce, kAgain);
@@ -56,9 +56,9 @@ struct Holders {
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
     u32 keys[2] = {low << 8 | lane_id(), high << 8 | (lane_id() + kWarpSize)};
-    for (int found = kWarpSize; found == kWarpSize;) {
+    ROLLED for (int found = kWarpSize; found == kWarpSize;) {
       u32 own = kNobody << 8;
-      for (found = 0; found < kWarpSize; ++found) {
+      ROLLED for (found = 0; found < kWarpSize; ++found) {
         const u32 least = __reduce_min_sync(kAllLanes, min(keys[0], keys[1]));
         if (least >> 8 >= kNobody) break;
         if (lane_id() == found) own = least;

@@ -35,7 +35,7 @@ __device__ __forceinline__ void number_slots(const Block& block, Histogram histo
   const Placement placement(block);
   const Greeting greeting = own_greeting(block, blockIdx.x);
   const int stride = slot_stride(world);
-  for (int base = begin * stride; base < end * stride; base += kWarpSize) {
+  ROLLED for (int base = begin * stride; base < end * stride; base += kWarpSize) {
     const int place = base + lane_id(), index = place / stride, slot = place % stride;
     const bool real = index < end && slot < world.top_k;
     const u32 pair = (block.first_token(blockIdx.x) + index) * world.top_k + slot;
@@ -61,7 +61,7 @@ __device__ __forceinline__ void shift_ordinals(const Block& block, const u32* ea
   const World& world = block.world;
   const Placement placement(block);
   const Greeting greeting = own_greeting(block, blockIdx.x);
-  for (int pair = begin * world.top_k + lane_id(); pair < end * world.top_k; pair += kWarpSize) {
+  ROLLED for (int pair = begin * world.top_k + lane_id(); pair < end * world.top_k; pair += kWarpSize) {
     u32 seat = greeting.seats(pair / world.top_k)[pair % world.top_k];
     const u32 ordinal = greeting.ordinals(0)[pair];
     if (seat == kNobody) continue;
@@ -78,7 +78,7 @@ __device__ __forceinline__ void announce(const Block& block, u16* owners = nullp
   const int tokens = block.tokens_in(blockIdx.x);
   const int steps = ceil_div(tokens * slot_stride(world), kWarpSize);
   const int warps = max(1, min(min(kWarps, kScratchWords / words), steps));
-  for (int word = threadIdx.x; word < warps * words; word += kThreads) block.scratch()[word] = 0;
+  ROLLED for (int word = threadIdx.x; word < warps * words; word += kThreads) block.scratch()[word] = 0;
   __syncthreads();
 
   const int run = ceil_div(tokens, warps);
@@ -87,9 +87,9 @@ __device__ __forceinline__ void announce(const Block& block, u16* owners = nullp
   number_slots(block, {counts, counts + seats}, begin, end, owners);
   __syncthreads();
 
-  for (int seat = threadIdx.x; seat < seats; seat += kThreads) {
+  ROLLED for (int seat = threadIdx.x; seat < seats; seat += kThreads) {
     u32 total = 0;
-    for (int warp = 0; warp < warps; ++warp) {
+    ROLLED for (int warp = 0; warp < warps; ++warp) {
       u32& count = block.scratch()[warp * words + seat];
       const u32 own = count;
       count = total;

@@ -73,7 +73,7 @@ __device__ __forceinline__ void write_heading(const Block& block) {
   if (threadIdx.x == 0) {
     Heading heading{call.signature, block.first_token(blockIdx.x), block.tokens_in(blockIdx.x),
                     call.origin, 0, 0};
-    if (const u32 pair = block.shared.first_bad_pair; pair != ~0u) {
+    if (const u32 pair = block.shared.first_bad_pair; rarely(pair != ~0u)) {
       heading.said = kBadId;
       heading.bad_token = pair / block.world.top_k;
       heading.bad_id = load_id(call, pair);
@@ -133,7 +133,7 @@ __device__ __forceinline__ bool await_flag(const Block& block, i64 offset, int r
 __device__ __forceinline__ bool await_flags(const Block& block, i64 words, int first_rank, int senders) {
   const Heard heard(block.call);
   bool ok = true;
-  for (int flag = threadIdx.x; ok && flag < senders * heard.count; flag += kThreads) {
+  ROLLED for (int flag = threadIdx.x; ok && flag < senders * heard.count; flag += kThreads) {
     const int sender = flag / heard.count, channel = heard.first + flag % heard.count;
     ok = await_flag(block, flag_offset(block, words, sender, channel), first_rank + sender,
                     blockIdx.x == 0 && channel == 0);
@@ -156,9 +156,9 @@ __device__ __forceinline__ void report_skip(const Block& block) {
   FaultRecord& record = world.report->fault;
   if (__syncthreads_or(ptx::load_relaxed(&record.fault) != 0)) return;
   const Heard heard(block.call);
-  for (int source = threadIdx.x; source < world.ranks; source += kThreads) {
+  ROLLED for (int source = threadIdx.x; source < world.ranks; source += kThreads) {
     Heading heading{};
-    for (int channel = 0; channel < heard.count && heading.said != kBadId; ++channel)
+    ROLLED for (int channel = 0; channel < heard.count && heading.said != kBadId; ++channel)
       heading = greeting_of(block, world.sources[source], heard.first + channel).heading();
     world.said[source] = heading.said;
     if (source == world.rank)
@@ -174,7 +174,7 @@ __device__ __forceinline__ bool all_agree(const Block& block) {
   const World& world = block.world;
   const Heard heard(block.call);
   bool agree = true;
-  for (int item = threadIdx.x; item < world.ranks * heard.count; item += kThreads) {
+  ROLLED for (int item = threadIdx.x; item < world.ranks * heard.count; item += kThreads) {
     const int source = item / heard.count, channel = heard.first + item % heard.count;
     const Heading heading = greeting_of(block, world.sources[source], channel).heading();
     agree &= heading.said == block.call.signature;
@@ -183,10 +183,10 @@ __device__ __forceinline__ bool all_agree(const Block& block) {
     if (const int local = source - world.first_rank; block.in_node(source))
       block.shared.origins[local] = world.origins[heading.origin * world.node_size + local];
   }
-  if (__syncthreads_and(agree)) return block.call.signature != kRefused;
+  const bool disagree = !__syncthreads_and(agree), refused = block.call.signature == kRefused;
   // A rank that refused has raised its own error already.
-  if (blockIdx.x == 0 && block.call.signature != kRefused) report_skip(block);
-  return false;
+  if (rarely(disagree) && blockIdx.x == 0 && !refused) report_skip(block);
+  return !disagree && !refused;
 }
 
 // A streamed call's greetings cross each rail once. Forwarders then tell their nodes, whose ranks
@@ -195,11 +195,11 @@ __device__ __forceinline__ bool exchange_greetings(const Block& block) {
   const World& world = block.world;
   if constexpr (Rail::kPresent) {
     bool ok = true;
-    for (int number = warp_id(); ok && number < world.nodes - 1; number += kWarps) {
+    ROLLED for (int number = warp_id(); ok && number < world.nodes - 1; number += kWarps) {
       const Link link = world.home_links[number];
       ok = post_greeting(block, link.peer, link.far, link.first_rank, link.end_rank);
     }
-    for (int number = threadIdx.x; ok && number < world.streams - 1; number += kThreads) {
+    ROLLED for (int number = threadIdx.x; ok && number < world.streams - 1; number += kThreads) {
       const Link link = world.forward_links[number];
       ok = await_flag(block, flag_offset(block, world.greeted, link.near, blockIdx.x), link.peer,
                       blockIdx.x == 0);

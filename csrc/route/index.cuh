@@ -23,9 +23,9 @@ __device__ __forceinline__ int write_targets(const Block& block, const Tally& ta
                                              int* targets) {
   const bool plain = block.call.layout == kPlain;
   const int plain_row = plain ? tally.row(source, tally.experts, ordinals[__ffsll(mine) - 1]) : 0;
-  for (int slot = 0; slot < block.world.top_k; ++slot)
+  ROLLED for (int slot = 0; slot < block.world.top_k; ++slot)
     if (!(mine >> slot & 1)) targets[slot] = kElsewhere;
-  for (; mine; mine &= mine - 1) {
+  ROLLED for (; mine; mine &= mine - 1) {
     const int slot = __ffsll(mine) - 1, expert = seats[slot] - tally.first_seat;
     if (plain)
       targets[slot] = plain_row == kDropped ? kDropped : expert;
@@ -40,9 +40,8 @@ __device__ __forceinline__ int list_entries(const Block& block, const Tally& tal
   const World& world = block.world;
   const Route route(block);
   int entries = 0;
-  for (u32 base = 0; base < block.position(longest); base += kThreads) {
-    const u32 position = base + threadIdx.x;
-    const int index = position / world.ranks, source = position % world.ranks;
+  ROLLED for (u32 base = 0; base < longest * world.ranks; base += kThreads) {
+    const int index = (base + threadIdx.x) / world.ranks, source = (base + threadIdx.x) % world.ranks;
     const Source from = world.sources[source];
     const Greeting greeting = greeting_of(block, from, blockIdx.x);
     const Heading heading = greeting.heading();
@@ -55,7 +54,7 @@ __device__ __forceinline__ int list_entries(const Block& block, const Tally& tal
     if (!mine) continue;
     const int plain_row = write_targets(block, tally, source, seats, greeting.ordinals(index), mine,
                                         route.targets(number));
-    *route.entry(number) = {position, heading.first_token + index, static_cast<u16>(from.via),
+    *route.entry(number) = {block.position(index, source), heading.first_token + index, static_cast<u16>(from.via),
                             static_cast<u16>(from.mailbox), plain_row};
   }
   return entries;
@@ -65,12 +64,12 @@ __device__ __forceinline__ int list_entries(const Block& block, const Tally& tal
 __device__ __forceinline__ void list_owners(const Block& block, int longest, bool skipped) {
   const World& world = block.world;
   const int stride = slot_stride(world);
-  for (int stream = 0; stream < world.streams; ++stream) {
+  ROLLED for (int stream = 0; stream < world.streams; ++stream) {
     const int mailbox = stream == world.own_stream ? world.own_mailbox : stream;
     const Greeting greeting = greeting_of(block, {block.local(), mailbox}, blockIdx.x);
     const int known = skipped ? 0 : stride * greeting.heading().tokens;
     u16* owners = Route(block).owners(stream, blockIdx.x, 0);
-    for (int place = threadIdx.x; place < longest * stride; place += kThreads) {
+    ROLLED for (int place = threadIdx.x; place < longest * stride; place += kThreads) {
       const u32 seat = place < known ? greeting.seats(0)[place] : kNobody;
       owners[place] = seat == kNobody ? kNobody : Placement(block).by_seat[seat] >> 16;
     }
@@ -80,7 +79,7 @@ __device__ __forceinline__ void list_owners(const Block& block, int longest, boo
 // Every block writes the same gaps, so that none waits for another.
 __device__ __forceinline__ void list_gaps(const Block& block, const Tally& tally) {
   const bool plain = block.call.layout == kPlain;
-  for (int column = threadIdx.x; column < tally.columns; column += kThreads) {
+  ROLLED for (int column = threadIdx.x; column < tally.columns; column += kThreads) {
     Gap gap{0, 0};
     if (column == tally.experts)
       gap = {static_cast<int>(plain ? tally.kept(column) : tally.start(column)), block.call.rows};
@@ -91,10 +90,8 @@ __device__ __forceinline__ void list_gaps(const Block& block, const Tally& tally
   }
 }
 
-// The whole block calls it, once the greetings are in. A skipped call gets an empty routing.
-__device__ __forceinline__ void build_route(const Block& block, bool skipped) {
-  const Tally tally(block);
-  tally.count(skipped);
+// The whole block calls it, once it has counted. A skipped call gets an empty routing.
+__device__ __forceinline__ void build_route(const Block& block, const Tally& tally, bool skipped) {
   const int longest = skipped ? block.tokens_in(blockIdx.x) : block.shared.longest;
   // The last block has the fewest tokens.
   if (blockIdx.x == gridDim.x - 1) summarise(block, tally);
@@ -104,6 +101,14 @@ __device__ __forceinline__ void build_route(const Block& block, bool skipped) {
   if (threadIdx.x == 0)
     Route(block).channel(blockIdx.x) = {static_cast<int>(*tally.entries_before), entries, longest,
                                         tally.overflows() && !block.call.drop};
+}
+
+// The destination's half of routing, as far as this launch takes it. The whole block calls it.
+__device__ __forceinline__ void receive_routing(const Block& block, bool skipped) {
+  const Tally tally(block);
+  tally.count(skipped);
+  if (block.call.phases & kCount && blockIdx.x == 0) report_counts(block, tally, skipped);
+  if (block.call.route) build_route(block, tally, skipped);
   ptx::fence_async_shared();  // The scratch becomes slots again.
   __syncthreads();
 }

@@ -26,7 +26,7 @@ __device__ __forceinline__ int slot_stride(const World& world) { return round_up
 // Which of a token's slots hold a number in [first, end), as bits.
 __device__ __forceinline__ u64 slots_within(const World& world, const u16* slots, u32 first, u32 end) {
   u64 found = 0;
-  for (int slot = 0; slot < world.top_k; slot += 8) {
+  ROLLED for (int slot = 0; slot < world.top_k; slot += 8) {
     const uint4 vector = *reinterpret_cast<const uint4*>(slots + slot);
     const u32 words[4] = {vector.x, vector.y, vector.z, vector.w};
     u32 bits = 0;
@@ -101,15 +101,16 @@ struct HeldEntry : Entry {
   // Calls `visit(slot, target)` on every lane, once or twice. Slots past top_k are kElsewhere.
   template <class Visit>
   __device__ __forceinline__ void for_each_slot(const World& world, Visit visit) const {
-    visit(lane_id(), low);
-    if (world.top_k > kWarpSize) visit(lane_id() + kWarpSize, high);
+    ROLLED for (int base = 0; base < world.top_k; base += kWarpSize) visit(base + lane_id(), base ? high : low);
   }
 
   // Calls `visit(has, row)` on every lane, once or twice, so that each row of the entry comes once.
   template <class Visit>
   __device__ __forceinline__ void for_each_row(const Block& block, Visit visit) const {
-    if (block.call.layout == kPlain) return visit(lane_id() == 0 && plain_row >= 0, plain_row);
-    for_each_slot(block.world, [&](int, int row) { visit(row >= 0, row); });
+    for_each_slot(block.world, [&](int slot, int target) {
+      const int row = block.call.layout != kPlain ? target : slot == 0 ? plain_row : kElsewhere;
+      visit(row >= 0, row);
+    });
   }
 
   // Where a slot's weight lies among the output's.

@@ -31,7 +31,7 @@ struct Tally {
   // The whole block calls it. A call that is skipped has no rows.
   __device__ void count(bool skipped) const {
     const World& world = block.world;
-    for (int cell = threadIdx.x; cell < world.ranks * columns; cell += kThreads) {
+    ROLLED for (int cell = threadIdx.x; cell < world.ranks * columns; cell += kThreads) {
       const u32* first = greeting_of(block, world.sources[cell / columns], 0).counts() +
                          first_seat + cell % columns;
       u32 total = 0, earlier = 0;
@@ -46,9 +46,9 @@ struct Tally {
     }
     __syncthreads();
 
-    for (int column = threadIdx.x; column < columns; column += kThreads) {
+    ROLLED for (int column = threadIdx.x; column < columns; column += kThreads) {
       u32 total = 0, earlier = 0;
-      for (int cell = column; cell < world.ranks * columns; cell += columns) {
+      ROLLED for (int cell = column; cell < world.ranks * columns; cell += columns) {
         earlier += before[cell];
         before[cell] += total;
         total += sent[cell];
@@ -90,11 +90,11 @@ struct Tally {
  private:
   __device__ void lay_out() const {
     u32 end = 0, busiest = 0;
-    for (int base = 0; base < experts; base += kWarpSize) {
+    ROLLED for (int base = 0; base < experts; base += kWarpSize) {
       const int expert = base + lane_id();
       const u32 size = expert < experts ? round_up<u32>(counts[expert], block.call.align) : 0;
       u32 through = size;
-      for (int step = 1; step < kWarpSize; step *= 2) {
+      ROLLED for (int step = 1; step < kWarpSize; step *= 2) {
         const u32 below = __shfl_up_sync(kAllLanes, through, step);
         if (lane_id() >= step) through += below;
       }
@@ -108,7 +108,7 @@ struct Tally {
 
 // Wakes a host that waits to size the output. One block calls it.
 __device__ __forceinline__ void report_counts(const Block& block, const Tally& tally, bool skipped) {
-  for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads)
+  ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads)
     block.world.host_counts[expert] = tally.counts[expert];
   Report& report = *block.world.report;
   if (threadIdx.x == 0) {
@@ -123,17 +123,17 @@ __device__ __forceinline__ void report_counts(const Block& block, const Tally& t
 // Replaces the experts' counts by those of the plain rows that fit. The whole block calls it.
 __device__ __forceinline__ void recount_plain(const Block& block, const Tally& tally, u32* counts) {
   const World& world = block.world;
-  for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads) counts[expert] = 0;
+  ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads) counts[expert] = 0;
   __syncthreads();
   const u32 room = block.call.rows;
   u32 earlier = 0;
-  for (u32 number = 0; number < world.ranks * gridDim.x && earlier < room; ++number) {
+  ROLLED for (u32 number = 0; number < world.ranks * gridDim.x && earlier < room; ++number) {
     const Greeting greeting = greeting_of(block, world.sources[number / gridDim.x], number % gridDim.x);
-    for (int index = threadIdx.x; index < greeting.heading().tokens; index += kThreads) {
+    ROLLED for (int index = threadIdx.x; index < greeting.heading().tokens; index += kThreads) {
       const u16* seats = greeting.seats(index);
       u64 mine = slots_within(world, seats, tally.first_seat, tally.first_seat + tally.experts);
       if (!mine || earlier + greeting.ordinals(index)[__ffsll(mine) - 1] >= room) continue;
-      for (; mine; mine &= mine - 1) atomicAdd(counts + seats[__ffsll(mine) - 1] - tally.first_seat, 1u);
+      ROLLED for (; mine; mine &= mine - 1) atomicAdd(counts + seats[__ffsll(mine) - 1] - tally.first_seat, 1u);
     }
     earlier += greeting.counts()[tally.first_seat + tally.experts];
   }
@@ -146,7 +146,7 @@ __device__ __forceinline__ void summarise(const Block& block, const Tally& tally
   u32* counts = reinterpret_cast<u32*>(call.summary) + 1;
   u32* offsets = counts + tally.experts;
   const bool plain = call.layout == kPlain;
-  for (int column = threadIdx.x; column < tally.columns; column += kThreads) {
+  ROLLED for (int column = threadIdx.x; column < tally.columns; column += kThreads) {
     const bool is_expert = column < tally.experts;
     offsets[column] = tally.start(column);
     if (const u32 lost = tally.counts[column] - tally.kept(column); lost && is_expert != plain)
@@ -157,7 +157,7 @@ __device__ __forceinline__ void summarise(const Block& block, const Tally& tally
     atomicAdd(world.expert_rows + expert, static_cast<u64>(tally.counts[column]));
   }
   if (threadIdx.x == 0) call.summary[0] = tally.demand();
-  if (!tally.overflows()) return;
+  if (!rarely(tally.overflows())) return;
 
   if (plain) recount_plain(block, tally, counts);
   FaultRecord& record = world.report->fault;

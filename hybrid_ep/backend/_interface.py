@@ -86,8 +86,8 @@ class Turn:
     """A call's place among the others.
 
     Ranks that agree on the call have the same `signature`, a 63-bit number. A low-latency call
-    takes a `lane` below `in_flight` that no other unfinished low-latency call holds; other calls
-    have None, and run one after another. `started` says that the result is collected later.
+    takes a `lane`, from 0 to `in_flight`, that no other unfinished one holds. Other calls have
+    None, and run one after another. `started` says that the result is collected later.
     """
 
     signature: int
@@ -177,7 +177,8 @@ class Backend(ABC):
 
     A dispatch that waits on the host raises its own fault. Other calls leave theirs for `fault`.
     Rows that do not fit are dropped; unless the spec says `drop`, the rank that lost them has a
-    `CapacityError`, and a later call along that routing is skipped, with a `PeerError` on the rest.
+    `CapacityError`, and a later call along that routing is skipped, with the same error there
+    and a `PeerError` on the rest.
 
     A wait that passes its deadline breaks the backend: from then on `fault` returns that
     `PeerError` every time, and calls raise it.
@@ -233,7 +234,8 @@ class Backend(ABC):
         `dispatch` and `combine` each map `nvlink_rows` and `rail_rows` to the rows that reached
         this rank over that link; calls that move only weights count nothing. `dispatch` also has
         `dropped_rows`. `expert_rows` lists, for all E experts, the rows that new routings sent to
-        it on this rank. `wait_seconds` lists, by rank, the time spent waiting for it to begin calls.
+        it on this rank. `wait_seconds` lists, by rank, the time spent waiting for it to begin
+        calls. A wait for a rank of another node may be put down to its forwarder.
         """
 
     @abstractmethod

@@ -10,8 +10,10 @@ _CHUNK_BYTES = 128 << 10
 """A rail message of this size costs the NIC little more than its bytes."""
 _RAIL_RING_BYTES = 128 << 20
 """Chunks shrink on large clusters to keep one direction's rings within this."""
-_ROWS_IN_HAND = 64
+_ROWS_IN_HAND = 128
 """Rows of a combine ring that the warps at its two ends are writing, signalling or reading."""
+_TOKENS_IN_HAND = 16
+"""The same for the outbox."""
 
 
 def make_plan(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None = None) -> Plan:
@@ -42,15 +44,17 @@ def _tune(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None) -
     affordable = _RAIL_RING_BYTES // (cluster.most_sources * sms * shape.row_bytes)
     chunk = _chosen(kernels.chunk_tokens, _chunk_tokens(shape, affordable))
     needed = math.ceil(rows_for(links.rail.bandwidth, rail_trip) / chunk)
+    rail_depth = _chosen(kernels.rail_depth, max(2, min(max(4, needed), affordable // chunk)))
+    nvlink_rows = rows_for(links.nvlink.bandwidth, nvlink_trip)
+    rail_rows = chunk * rail_depth if len(cluster.nodes) > 1 else 0
     scopes = kernels.release_scope
     return Tuning(
         sms=sms,
         decode_sms=_chosen(kernels.decode_sms, sms),
         chunk_tokens=chunk,
-        rail_depth=_chosen(kernels.rail_depth, max(2, min(max(4, needed), affordable // chunk))),
-        nvlink_depth=_chosen(
-            kernels.nvlink_depth, max(_ROWS_IN_HAND, rows_for(links.nvlink.bandwidth, nvlink_trip))
-        ),
+        rail_depth=rail_depth,
+        nvlink_depth=_chosen(kernels.nvlink_depth, max(_ROWS_IN_HAND, nvlink_rows)),
+        stage_ahead=max(_TOKENS_IN_HAND, nvlink_rows) + rail_rows,
         bypass_scope=scopes.bypass,
         nvlink_scope=scopes.nvlink,
         rail_scope=scopes.rail,

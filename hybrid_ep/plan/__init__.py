@@ -1,7 +1,7 @@
 """Stages, regions and scopes, as plain data. Internal."""
 
 from hybrid_ep.plan._cluster import Cluster
-from hybrid_ep.plan._crew import WORKERS, Crew, combine_crew, dispatch_crew
+from hybrid_ep.plan._crew import WARPS, WORKERS, Crew, combine_crew, dispatch_crew
 from hybrid_ep.plan._memory import Lane, round_up
 from hybrid_ep.plan._placement import Placement
 from hybrid_ep.plan._plan import Plan, Stage
@@ -10,6 +10,7 @@ from hybrid_ep.plan._tuning import Tuning
 
 __all__ = [
     "SCALE_GROUP",
+    "WARPS",
     "WORKERS",
     "Cluster",
     "Crew",

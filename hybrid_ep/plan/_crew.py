@@ -3,10 +3,13 @@
 from enum import IntEnum
 from typing import NamedTuple
 
+WARPS = 16
+"""In a block. One more would leave each thread too few registers for a sum."""
+
 WORKERS = 15
 """Warps of a block that have a slot of shared memory to move rows through."""
 
-_STAGERS = 4
+_STAGERS = 3
 _RANK_SUMMERS = 9
 _RANK_SUMMERS_IN_PLACE = 7
 
@@ -44,7 +47,7 @@ def dispatch_crew(sms: int, rails: bool) -> Crew:
     """Every block runs all of its channel's roles, since delivery alone would fill it."""
     warps = {Role.HERALD: 1, Role.STAGE: _STAGERS, Role.DELIVER: WORKERS - _STAGERS}
     if rails:
-        warps |= {Role.SEND: 4, Role.INVITE: 1, Role.RELAY: 1}
+        warps |= {Role.STAGE: 2, Role.DELIVER: 8, Role.SEND: 3, Role.INVITE: 1, Role.RELAY: 1}
     return tuple(_teams(warps, channel) for channel in range(sms))
 
 
@@ -59,8 +62,8 @@ def combine_crew(sms: int, rails: bool, in_place: bool) -> Crew:
         warps = {Role.HERALD: 1, Role.RANK_SUM: summers, Role.NODE_SUM: WORKERS - summers}
         return tuple(_teams(warps, channel) for channel in range(sms))
 
-    experts = {Role.RANK_SUM: 7}
-    forwarder = {Role.NODE_SUM: 5, Role.HOME_SUM: 2, Role.SEND: 2}
+    experts = {Role.RANK_SUM: 6}
+    forwarder = {Role.NODE_SUM: 4, Role.HOME_SUM: 1, Role.SEND: 2}
     inviter = {Role.INVITE: 1}
     herald = {Role.HERALD: 1}
     blocks = []

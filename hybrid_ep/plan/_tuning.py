@@ -8,13 +8,17 @@ Scope = Literal["gpu", "sys"]
 
 @dataclass(frozen=True)
 class Tuning:
-    """A topology's `kernels` section, with every `auto` decided."""
+    """A topology's `kernels` section, with every `auto` decided.
+
+    `stage_ahead` is how many tokens of a channel may be staged and not yet delivered.
+    """
 
     sms: int
     decode_sms: int
     chunk_tokens: int
     rail_depth: int
     nvlink_depth: int
+    stage_ahead: int
     bypass_scope: Scope
     nvlink_scope: Scope
     rail_scope: Scope

@@ -48,4 +48,7 @@ def test_waiting_is_put_down_to_the_late_rank(world):
     world.gather(None)
     rig.delay(late, 0.5)
     trip.run()
-    assert world.rank == late or rig.ep.stats()["wait_seconds"][late] > before[late]
+    # A rank of another node may be heard only through its forwarder.
+    forwarder = world.cluster.forwarder(late, world.cluster.node_of[world.rank])
+    after = rig.ep.stats()["wait_seconds"]
+    assert world.rank == late or any(after[rank] > before[rank] for rank in (late, forwarder))

@@ -1,5 +1,7 @@
 """What the kernels take: these mirror csrc/core/abi.cuh, which explains each field."""
 
+from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import NamedTuple
 
 GREET, COUNT, MOVE = 1, 2, 4
@@ -29,6 +31,8 @@ class World(NamedTuple):
     chunk_tokens: int = 0
     rail_depth: int = 0
     nvlink_depth: int = 0
+    stage_ahead: int = 0
+    rank_bits: int = 0
     position_bits: int = 0
     timeout_ns: int = 0
     region: int = 0
@@ -67,12 +71,14 @@ class World(NamedTuple):
     greeting_bytes: int = 0
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     phases: int = 0
     signature: int = 0
     ticket: int = 0
     crew: int = 0
     tokens: int = 0
+    run_tokens: int = 0
     lead: int = 0
     origin: int = 0
     route: int = 0
@@ -108,3 +114,7 @@ class Call(NamedTuple):
     out_column_stride: int = 0
     values: int = 0
     bias: int = 0
+
+
+CALL_FIELDS = tuple(field.name for field in fields(Call))
+words_of = attrgetter(*CALL_FIELDS)

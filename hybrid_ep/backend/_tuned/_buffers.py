@@ -29,7 +29,7 @@ class Buffers:
     def __init__(self, context: Context, gpu: Gpu, transport: Transport, worlds: Worlds) -> None:
         self._context, self._gpu, self._transport, self._worlds = context, gpu, transport, worlds
         self._by_origin: dict[int, Buffer] = {}
-        self.by_address: dict[int, Buffer] = {}
+        self._by_address: dict[int, Buffer] = {}
 
     def fetch(self, kind: BufferKind, index: int) -> torch.Tensor:
         """A kernel that lends a buffer ends after its last reader, so waiting for it is enough."""
@@ -40,6 +40,13 @@ class Buffers:
         elif (stream := self._gpu.current()) != buffer.stream:
             self._gpu.order(stream, after=buffer.stream)
         return buffer.rows
+
+    def holding(self, rows: torch.Tensor | None, kind: BufferKind) -> Buffer | None:
+        """The buffer that `rows` are the start of, if any."""
+        if rows is None or not self._by_address:
+            return None
+        buffer = self._by_address.get(rows.data_ptr())
+        return buffer if buffer and buffer.kind == kind else None
 
     def lend(self, buffer: Buffer, stream: int, started: bool) -> None:
         """Notes that a call which reads `buffer` has just been launched on `stream`."""
@@ -53,7 +60,7 @@ class Buffers:
     def close(self, peers_alive: bool) -> None:
         regions = [buffer.region for buffer in self._by_origin.values()]
         self._by_origin.clear()
-        self.by_address.clear()
+        self._by_address.clear()
         for region in regions:
             region.close(peers_alive)
 
@@ -72,5 +79,5 @@ class Buffers:
             rows = region.tensor()[: count * shape.row_bytes].view(context.dtype)
             rows = rows.view(count, shape.hidden)
         buffer = Buffer(kind, origin, region, rows, self._gpu.current())
-        self._by_origin[origin] = self.by_address[region.address] = buffer
+        self._by_origin[origin] = self._by_address[region.address] = buffer
         return buffer

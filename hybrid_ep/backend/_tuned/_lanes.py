@@ -6,42 +6,67 @@ import torch
 
 from hybrid_ep.backend._tuned import _abi
 from hybrid_ep.backend._tuned._gpu import Gpu
-from hybrid_ep.backend._tuned._routes import RouteSizes
+from hybrid_ep.backend._tuned._routes import Route, RouteSizes
 from hybrid_ep.jit import Launcher
 
 
 class LaneQueue:
     def __init__(
-        self, gpu: Gpu, dispatch: Launcher, combine: Launcher, sizes: RouteSizes, streamed: bool
+        self,
+        gpu: Gpu,
+        kernels: Sequence[Launcher],
+        world: _abi.World,
+        channels: int,
+        streamed: bool,
     ) -> None:
-        self.dispatch, self.combine = dispatch, combine
-        self.sizes = sizes
+        self.dispatch, self.combine = kernels
+        self.sizes = RouteSizes(world, channels)
         self.streamed = streamed
-        self.stream = gpu.current()
-        self._gpu = gpu
+        self.stream = self.caller = gpu.current()
+        self._gpu, self._channels = gpu, channels
 
-    def enter(self, started: bool = False) -> int:
-        """The stream for the next call. A started one that streams would hold up the caller's."""
-        stream = self._gpu.fork() if started and self.streamed else self._gpu.current()
+    def enter(self, started: bool = False) -> None:
+        """Picks the next call's stream. A started call that streams would hold up the caller's."""
+        self.caller = self._gpu.current()
+        stream = self._gpu.fork() if started and self.streamed else self.caller
         if stream != self.stream:
             self._gpu.order(stream, after=self.stream)
             self.stream = stream
-        return stream
+
+    def set_tokens(self, words: _abi.Call, tokens: int) -> None:
+        words.tokens, words.run_tokens = tokens, -(-tokens // self._channels)
+
+    def new_route(self, words: _abi.Call, entries: int | None = None) -> Route:
+        """Allocates room for `entries`, or for the worst case, and points `words` to it."""
+        experts = words.local_experts
+        entries = self.sizes.most_entries if entries is None else entries
+        first_entry, summary = self.sizes.offsets(experts, entries)
+        memory = torch.empty(summary + 2 * experts + 2, dtype=torch.int32, device=self._gpu.device)
+        words.route = address = memory.data_ptr()
+        words.entries, words.summary = address + 4 * first_entry, address + 4 * summary
+        return Route(memory, address, words.entries, summary, self.caller)
+
+    def launch(self, kernel: Launcher, words: _abi.Call) -> None:
+        kernel(self.stream, _abi.words_of(words))
 
     def start(
-        self, kernel: Launcher, call: _abi.Call, tensors: Sequence[torch.Tensor | None]
+        self, kernel: Launcher, words: _abi.Call, tensors: Sequence[torch.Tensor | None]
     ) -> Callable[[], None]:
         """Launches a started call, and returns what finishes it, which keeps `tensors` alive.
 
         A low-latency call only sends now, so it holds no SM while it waits for its peers.
         """
-        gpu, allocator = self._gpu, self._gpu.current()
-        kernel(self.stream, call if self.streamed else call._replace(phases=_abi.GREET))
+        gpu, allocator = self._gpu, self.caller
+        if not self.streamed:
+            words.phases = _abi.GREET
+        self.launch(kernel, words)
         join = gpu.checkpoint(self.stream) if self.streamed else None
 
         def finish() -> None:
             if join is None:
-                kernel(self.enter(), call._replace(phases=_abi.MOVE))
+                self.enter()
+                words.phases = _abi.MOVE
+                self.launch(kernel, words)
             else:
                 join()
             if (stream := gpu.current()) != allocator:

@@ -9,17 +9,19 @@ from hybrid_ep._errors import ConfigError
 from hybrid_ep.backend._tuned._abi import SCRATCH_WORDS, World
 from hybrid_ep.plan import Placement, round_up
 
+_SMALL_WORDS = 1 << 20
+
 
 @dataclass(slots=True)
 class Route:
-    """A `Routing`'s state. `stream` is the one that allocated its memory."""
+    """A `Routing`'s state. `summary` counts words, and `stream` is the one that allocated it."""
 
     memory: torch.Tensor
     address: int
     entries: int
-    local_experts: int
-    slab_rows: int
+    summary: int
     stream: int
+    slab_rows: int = 0
 
 
 class RouteSizes:
@@ -31,6 +33,7 @@ class RouteSizes:
         self._fixed_words = 4 * channels + owner_words
         self._entry_words = 4 + round_up(world.top_k, 4)
         self.most_entries = world.ranks * tokens
+        self.worst_case_is_small = self.most_entries * self._entry_words <= _SMALL_WORDS
 
     def offsets(self, local_experts: int, entries: int) -> tuple[int, int]:
         """Where the entries and the summary begin, in 32-bit words."""

@@ -12,11 +12,11 @@ from hybrid_ep.backend._tuned._buffers import Buffers
 from hybrid_ep.backend._tuned._faults import STEPS, Counts, Fault, Report
 from hybrid_ep.backend._tuned._gpu import Gpu
 from hybrid_ep.backend._tuned._lanes import LaneQueue
-from hybrid_ep.backend._tuned._routes import RouteSizes, placement_table
+from hybrid_ep.backend._tuned._routes import placement_table
 from hybrid_ep.backend._tuned._transport import Transport
 from hybrid_ep.backend._tuned._worlds import Worlds
 from hybrid_ep.jit import Module
-from hybrid_ep.plan import Placement
+from hybrid_ep.plan import WARPS, Placement
 
 _HOST_GRACE = 5.0
 """Seconds that the host waits past the timeout, so that the kernel's better report comes first."""
@@ -63,7 +63,7 @@ class Runtime:
 
     def _load(self, transport: Transport) -> dict[str, Module]:
         plan, gpu = self._context.plan, self._gpu
-        families = list(_kernels.block_warps(plan))
+        families = _kernels.families(plan)
         modules: list[Module] = []
         failure = None
         try:
@@ -81,12 +81,11 @@ class Runtime:
     def _queue(self, modules: dict[str, Module], world: _abi.World, streamed: bool) -> LaneQueue:
         plan = self._context.plan
         prefix, blocks = ("", plan.sms) if streamed else ("decode_", plan.tuning.decode_sms)
-        warps = _kernels.block_warps(plan)
-        dispatch, combine = (
-            modules[family].launcher(family, blocks, 32 * warps[family], _abi.SHARED_BYTES, world)
+        kernels = [
+            modules[family].launcher(family, blocks, 32 * WARPS, _abi.SHARED_BYTES, world)
             for family in (f"{prefix}dispatch", f"{prefix}combine")
-        )
-        return LaneQueue(self._gpu, dispatch, combine, RouteSizes(world, blocks), streamed)
+        ]
+        return LaneQueue(self._gpu, kernels, world, blocks, streamed)
 
     def placement(self, placement: Placement) -> int:
         """The address of its table, which is kept for good, since captured graphs point to it."""

@@ -54,6 +54,8 @@ class Worlds:
             chunk_tokens=tuning.chunk_tokens,
             rail_depth=tuning.rail_depth,
             nvlink_depth=tuning.nvlink_depth,
+            stage_ahead=tuning.stage_ahead,
+            rank_bits=(cluster.ranks - 1).bit_length(),
             timeout_ns=int(min(context.timeout, 1e9) * 1e9),
             region=region.address,
             regions=self.table(regions).data_ptr(),
@@ -138,7 +140,7 @@ class Worlds:
         return self._common._replace(
             channel_tokens=lane.channel_tokens,
             rings=lane.rings,
-            position_bits=(lane.channel_tokens * self._common.ranks + 1).bit_length(),
+            position_bits=((lane.channel_tokens << self._common.rank_bits) + 1).bit_length(),
             epochs=self.epochs[number].data_ptr(),
             parity_bytes=lane.parity_bytes,
             greeting_ordinals=lane.greeting.ordinals,
