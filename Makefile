@@ -9,6 +9,8 @@ TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'torch>=2.11' || echo 'to
 BIN := $(VENV)/bin
 # Compat mode puts the checkout on the path, so that ranks started by tests can import `tests`.
 INSTALL := $(BIN)/python -m pip install --config-settings editable_mode=compat --editable
+# The tests import only its two communication modules, which need none of its other packages.
+TORCHTITAN := torchtitan==0.4.0 torch_remat==0.2.2
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/host/*)
 
 .PHONY: demo test lint schemas
@@ -40,4 +42,5 @@ $(VENV)/.installed: $(VENV)/.torch $(BUILD_INPUTS)
 
 $(VENV)/.installed-test: $(VENV)/.torch $(BUILD_INPUTS)
 	$(INSTALL) '.[test]'
+	$(BIN)/python -m pip install --no-deps $(TORCHTITAN)
 	touch $@ $(VENV)/.installed
