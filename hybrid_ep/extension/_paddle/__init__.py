@@ -1,0 +1,1 @@
+"""The parts of `hybrid_ep.extension.paddle`. Internal: none of this is public interface."""
