@@ -1,9 +1,9 @@
 """Where one rank's tokens want to go: counted from their routing, or expected of a fair router."""
 
 from collections import Counter
-from dataclasses import dataclass
 from functools import cache
 from math import comb
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,7 @@ from hybrid_ep.plan import Cluster, Placement
 from hybrid_ep.topology import Model
 
 
-@dataclass(frozen=True)
-class Demand:
+class Demand(NamedTuple):
     """By rank: the `rows` that it lays out, the tokens that pay it `visits`, and those of them that
     have one row there, `lone`. By node: the tokens that enter it, `entries`.
     """
@@ -27,7 +26,7 @@ class Demand:
     def of(cls, owners: np.ndarray, cluster: Cluster) -> "Demand":
         """`owners` is `[tokens, top_k]`: the rank of each chosen expert, or -1."""
         owners = np.sort(owners, axis=1)
-        nodes = np.array([*cluster.node_of, -1])[owners]
+        nodes = _nodes_of(cluster)[owners]
         first, last = run_ends(owners)
         return cls(
             len(owners),
@@ -56,8 +55,15 @@ class Demand:
 def recorded(ids: np.ndarray, tokens: int, placement: Placement, cluster: Cluster) -> list[Demand]:
     """Each rank's demand. `ids` is `[ranks, tokens, top_k]`, cut short or repeated to fit."""
     owners = np.array([*placement.owners, -1], dtype=np.int16)
-    taken = np.arange(tokens) % ids.shape[1]
-    distinct = [Demand.of(owners[theirs[taken]], cluster) for theirs in ids[: cluster.ranks]]
+    repeats, rest = divmod(tokens, ids.shape[1])
+    pieces = [piece for piece in ((repeats, ids.shape[1]), (1, rest)) if all(piece)]
+
+    def demand(theirs: np.ndarray) -> Demand:
+        parts = [(times, Demand.of(owners[theirs[:end]], cluster)) for times, end in pieces]
+        fields = zip(*([times * field for field in part] for times, part in parts), strict=True)
+        return Demand(*map(sum, fields))
+
+    distinct = list(map(demand, ids[: cluster.ranks]))
     return [distinct[rank % len(distinct)] for rank in range(cluster.ranks)]
 
 
@@ -71,6 +77,11 @@ def run_ends(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     first, last = np.ones((2, *places.shape), dtype=bool)
     first[:, 1:] = last[:, :-1] = places[:, 1:] != places[:, :-1]
     return first, last
+
+
+@cache
+def _nodes_of(cluster: Cluster) -> np.ndarray:
+    return np.array([*cluster.node_of, -1], dtype=np.int16)
 
 
 def _chances(model: Model, experts: range) -> tuple[float, float]:

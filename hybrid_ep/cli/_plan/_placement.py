@@ -14,7 +14,7 @@ _RANK_VISIT = 1.0
 _NODE_VISIT = 8.0
 # The sum of the loads to this power falls with the busiest holder's, and also with the total.
 _POWER = 4
-_LEAST_GAIN = 1e-4
+_LEAST_GAIN = 1e-3
 # These bound the time and the memory, whatever the size of the model and of the recording.
 _MOST_SLOT_PAIRS = 1 << 19
 _MOST_CANDIDATES = 256

@@ -67,10 +67,13 @@ def _by_rank(axes: Axes, heading: str, series: dict[str, np.ndarray], colour: st
         if len(values) <= _MOST_BARS:
             axes.bar(ranks + shift, values, 0.4, label=label, color=colour, alpha=alpha)
         else:
-            edges = np.arange(len(values) + 1) - 0.5
-            axes.stairs(values, edges, label=label, color=colour, alpha=alpha, fill=alpha < 1)
+            axes.step(
+                ranks, values, where="mid", label=label, color=colour, alpha=alpha, lw=4 - 3 * alpha
+            )
     axes.set(title=heading, xlabel="rank", ylim=(0, 1.2 * max(map(max, series.values())) or 1))
-    axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+    axes.xaxis.set_major_locator(
+        MaxNLocator(8, steps=[1, 2, 4, 8, 10], integer=True, min_n_ticks=1)
+    )
     axes.legend(ncols=2, loc="upper center", frameon=False)
 
 

@@ -18,6 +18,9 @@ from hybrid_ep.topology import Model, Topology
 
 Report = dict[str, Any]
 
+# The gain on unseen tokens takes a second search, which doubles the time.
+_MOST_RANKS_FITTED_TWICE = 256
+
 
 @dataclass(frozen=True)
 class Job:
@@ -146,7 +149,7 @@ def _study(
     held_out = None
     if gain(before, after) <= 0:
         placement, after = default, before
-    elif ids.shape[1] > 1:
+    elif ids.shape[1] > 1 and cluster.ranks <= _MOST_RANKS_FITTED_TWICE:
         seen, unseen = np.array_split(ids, 2, axis=1)
         fitted = propose(seen, job.model.num_experts, cluster)
         held_out = gain(traffic(unseen, default), traffic(unseen, fitted))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -62,6 +62,9 @@ class Traffic:
         self._sums = _no_flow(cluster)
         self._rows = {link: _no_flow(cluster) for link in LINKS}
         self._greetings = {call: {link: _no_flow(cluster) for link in LINKS} for call in CALLS}
+        self._forwarders = np.empty((cluster.ranks, len(cluster.nodes)), dtype=np.int64)
+        for rank, node in enumerate(cluster.node_of):
+            self._forwarders[cluster.sources(rank), node] = rank
         self._prepare_greetings()
         for source, demand in enumerate(demands):
             self._add(source, demand)
@@ -106,27 +109,25 @@ class Traffic:
         return self._visits + sum(flow.sent - flow.received for flow in self._rows.values())
 
     def _add(self, source: int, demand: Demand) -> None:
-        cluster, plain = self.plan.cluster, self.mode.layout == "plain"
-        ranks = np.arange(cluster.ranks)
+        plain, ranks = self.mode.layout == "plain", np.arange(len(self._node_of))
+        hops: dict[str, tuple[Any, ...]]
         if self.mode.low_latency:
-            near = self._node_of == self._node_of[source]
-            senders = np.full_like(ranks, source)
-            hops = {"nvlink": (senders, ranks, near), "rail": (senders, ranks, ~near)}
-            rail_rows = demand.visits
+            senders, near = np.full_like(ranks, source), self._node_of == self._node_of[source]
+            hops = {
+                "nvlink": (senders[near], ranks[near], near, demand.visits),
+                "rail": (senders[~near], ranks[~near], ~near, demand.visits),
+            }
         else:
-            nodes = range(len(cluster.nodes))
-            forwarders = np.array([cluster.forwarder(source, node) for node in nodes])
+            forwarders = self._forwarders[source]
             senders = forwarders[self._node_of]
             hops = {
-                "nvlink": (senders, ranks, np.ones_like(ranks)),
-                "rail": (np.full_like(forwarders, source), forwarders, np.ones_like(forwarders)),
+                "nvlink": (senders, ranks, ..., demand.visits),
+                "rail": (np.full_like(forwarders, source), forwarders, ..., demand.entries),
             }
-            rail_rows = demand.entries
-        for link, rows in (("nvlink", demand.visits), ("rail", rail_rows)):
-            begin, end, used = hops[link]
-            _send(self._rows[link], begin, end, used * rows)
-            _send(self._greetings["dispatch"][link], begin, end, used * self._routes(link, demand))
-            _send(self._greetings["combine"][link], begin, end, used * self._headings)
+        for link, (begin, end, used, rows) in hops.items():
+            _send(self._rows[link], begin, end, rows[used])
+            _send(self._greetings["dispatch"][link], begin, end, self._routes(link, demand)[used])
+            _send(self._greetings["combine"][link], begin, end, self._headings)
 
         self.expert_rows += demand.visits if plain else demand.rows
         self._visits += demand.visits
@@ -162,7 +163,9 @@ def _no_flow(cluster: Cluster) -> Flow:
     return Flow(*np.zeros((2, cluster.ranks)))
 
 
-def _send(flow: Flow, senders: np.ndarray, receivers: np.ndarray, amounts: np.ndarray) -> None:
+def _send(
+    flow: Flow, senders: np.ndarray, receivers: np.ndarray, amounts: np.ndarray | int
+) -> None:
     """What a rank sends to itself crosses no link."""
     amounts = amounts * (senders != receivers)
     for total, ranks in zip(flow, (senders, receivers), strict=True):
