@@ -1,4 +1,4 @@
-"""All ranks outgrow an executor together, whichever of them needs it, and nobody is left waiting."""
+"""All ranks outgrow an executor together, whichever needs it, and nobody is left waiting."""
 
 import pytest
 import torch
@@ -85,6 +85,8 @@ def test_one_ranks_mistake_reaches_the_others(world):
 @pytest.mark.only(when=lambda bed: bed.nodes == 1)
 def test_a_rank_that_never_comes_is_named(world):
     batch = Batch(world)
+    with opened(world, "Buffer") as buffer:
+        normal_trip(buffer, batch)()  # Compiling would outlast the short timeout.
     with opened(world, "Buffer", timeout=3) as buffer:
         normal_trip(buffer, batch)()
         normal_trip(buffer, batch, num_worst_tokens=99)()

@@ -26,7 +26,8 @@ from hybrid_ep.cli._bench._crew import Skip
 from hybrid_ep.cli._bench._deep_ep import installed
 
 ours.install()
-assert all(getattr(deep_ep, name) is getattr(ours, name) for name in set(ours.__all__) - {"install"})
+for name in set(ours.__all__) - {"install"}:
+    assert getattr(deep_ep, name) is getattr(ours, name)
 assert deep_ep.buffers.legacy.Buffer is ours.Buffer and importlib.util.find_spec("deep_ep")
 assert hybrid_ep_cpp.HybridEpConfigInstance is ours.HybridEpConfigInstance
 try:

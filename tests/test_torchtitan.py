@@ -20,15 +20,29 @@ pytestmark = [
 ]
 
 
+@contextlib.contextmanager
+def as_torch_2_15():
+    """It names a base class anew, and lets operators return opaque types, which 2.11 does not."""
+    from torch._library import infer_schema, opaque_object
+
+    register = opaque_object.register_opaque_type
+
+    def register_as_result_too(kind, **options):
+        register(kind, **options)
+        infer_schema.SUPPORTED_RETURN_TYPES[kind] = opaque_object.get_opaque_type_name(kind)
+
+    base = getattr(opaque_object, "CustomClassBase", None) or opaque_object.OpaqueBase
+    names = {"CustomClassBase": base, "register_opaque_type": register_as_result_too}
+    with mock.patch.multiple(opaque_object, create=True, **names):
+        yield
+
+
 @functools.cache
 def load(name):
-    """It is written for torch 2.15, and registers its operators for CUDA only."""
-    from torch._library import opaque_object
-
+    """torchtitan is written for torch 2.15, and registers its operators for CUDA only."""
     deep_ep.install()
-    if not hasattr(opaque_object, "CustomClassBase"):
-        opaque_object.CustomClassBase = opaque_object.OpaqueBase
-    module = importlib.import_module(f"torchtitan.distributed.deepep.{name}")
+    with as_torch_2_15():
+        module = importlib.import_module(f"torchtitan.distributed.deepep.{name}")
     if name == "deepep":
         module._lib.impl("dispatch", module._dispatch_op_impl, "CPU")
         module._lib.impl("combine", module._combine_op_impl, "CPU")

@@ -1,5 +1,7 @@
 """All that the adapters take from behind the executor's public interface."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,7 @@ def refuse(ep: Executor, low_latency: bool = False, started: bool = False) -> No
 
 
 def start_dispatch(
-    ep: Executor, x: Tensor, ids: Tensor, **options: object
+    ep: Executor, x: Tensor, ids: Tensor, **options: Any
 ) -> tuple[Pending[Dispatched], Delivery]:
     """Also gives the tensors that `wait` will fill."""
     place = ep._calls.turns.free_place()

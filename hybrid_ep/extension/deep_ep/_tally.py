@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,7 +21,7 @@ class Tally:
         peers.gather(None, "the set-up of a deep_ep buffer's host exchange")
         self._timeout = peers.timeout
         store, patience = dist.PrefixStore("tally", peers.store), timedelta(seconds=peers.timeout)
-        self._gloo = dist.ProcessGroupGloo(store, peers.rank, peers.size, patience)
+        self._gloo: Any = dist.ProcessGroupGloo(store, peers.rank, peers.size, patience)
 
     def start(self, values: list[int]) -> Callable[[], list[int]]:
         """Returns what waits for the sums. Collective."""
