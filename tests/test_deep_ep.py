@@ -127,7 +127,12 @@ def test_options_that_are_not_offered_are_named(world):
         with pytest.raises(ConfigError, match=next(iter(option))):
             kind(None, **option)
     with opened(world, "Buffer") as buffer:
-        for name in ("use_nvfp4", "x_global_scale", "dispatch_wait_recv_cost_stats"):
+        for name in (
+            "use_nvfp4",
+            "x_global_scale",
+            "topk_weights",
+            "dispatch_wait_recv_cost_stats",
+        ):
             with pytest.raises(ConfigError, match=name):
                 decode(buffer, batch, **{name: flag})
         rows, counts, handle, _, _ = decode(buffer, batch)

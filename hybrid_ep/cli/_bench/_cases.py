@@ -36,6 +36,7 @@ class Case:
     A low-latency dispatch casts to FP8 and carries weights; another with `fp8` sends rows already
     cast. `host` times the CPU instead of the device. `max_tokens` is the executor's capacity, where
     that is above the workload's tokens. `nodes` asks for 8 ranks as pretend nodes on NVSHMEM.
+    `drop_in` goes through the `deep_ep` adapters.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Case:
     bypass_scope: str | None = None
     intermediate: int = 0
     micro_batches: int = 1
+    drop_in: bool = False
 
 
 @dataclass(frozen=True)
@@ -154,6 +156,11 @@ class Catalogue:
         yield serial
         yield replace(serial, name="layer/overlapped", micro_batches=2)
 
+    def _drop_in(self) -> Iterator[Case]:
+        for case in self._table():
+            if case.name in ("dispatch_plain_bf16", "combine_plain", "decode_round_trip"):
+                yield replace(case, name=f"drop-in/{case.name}", drop_in=True)
+
 
 SUITES: dict[str, Callable[[Catalogue], Iterator[Case]]] = {
     "table": Catalogue._table,
@@ -162,4 +169,5 @@ SUITES: dict[str, Callable[[Catalogue], Iterator[Case]]] = {
     "sms": Catalogue._sms,
     "shapes": Catalogue._shapes,
     "layer": Catalogue._layer,
+    "drop-in": Catalogue._drop_in,
 }

@@ -87,7 +87,10 @@ def line(name: str, width: int, result: dict[str, Any]) -> str:
         _number(result.get("memory_bytes"), 2**20),
     )
     note = f"{result['times_ours']:.2f} x our time" if "times_ours" in result else ""
-    return f"{_row(name, width, cells).rstrip()}  {result.get('backend', note)}".rstrip()
+    note = result.get("backend", note)
+    if "times_executor" in result:
+        note += f", {result['times_executor']:.2f} x Executor's {result['executor_us']:.1f} us"
+    return f"{_row(name, width, cells).rstrip()}  {note}".rstrip()
 
 
 def _number(value: float | None, unit: float = 1) -> str:

@@ -13,7 +13,7 @@ import torch
 
 from hybrid_ep._errors import Error
 from hybrid_ep._peers import Peers
-from hybrid_ep.cli._bench import _timing, _traffic, _trials
+from hybrid_ep.cli._bench import _drop_in, _timing, _traffic, _trials
 from hybrid_ep.cli._bench._cases import Case, Catalogue, Workload
 from hybrid_ep.cli._bench._crew import Crew, Result, Skip
 from hybrid_ep.cli._bench._inputs import Inputs
@@ -109,6 +109,8 @@ class Bench:
         result = {"us": round(us, 1), **asdict(case.work), "backend": ep.backend}
         if tuned:
             result["sms"] = ep.plan.sms
+        if case.drop_in:
+            return result | _drop_in.measure(self.crew, case, inputs, ep, us)
         result["memory_bytes"] = max(self.crew.gather(ep.memory_bytes))
         if not case.host and case.operation != "layer":
             result |= self._bounds(case, inputs, ep, topology)

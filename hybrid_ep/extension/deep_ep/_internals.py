@@ -53,9 +53,9 @@ def combine_with_values(
 
 def tokens_by_forwarder(ep: Executor, handle: Handle) -> Tensor:
     """How many tokens came through each rank of this node. The host does not wait."""
-    cluster, routing = ep.plan.cluster, handle._route.routing
+    cluster, state = ep.plan.cluster, handle._route.routing.state
     node = cluster.node_of[ep.rank]
-    members, state = cluster.nodes[node], routing.state
+    members = cluster.nodes[node]
     if isinstance(state, Path):
         counts = [0] * len(members)
         for sender, tokens in enumerate(state.hops[-1].receives if state.hops else ()):
@@ -64,7 +64,7 @@ def tokens_by_forwarder(ep: Executor, handle: Handle) -> Tensor:
         return torch.tensor(counts, dtype=torch.int32, device=ep.device)
     memory = state.memory
     used = memory[_CHANNEL_ENTRIES : _CHANNEL_WORDS * ep.sms : _CHANNEL_WORDS].sum()
-    first, end = (state.entries - state.address) // 4, routing.rows_needed.storage_offset()
+    first, end = (state.entries - state.address) // 4, state.summary
     via = memory[first + _ENTRY_VIA : end : _ENTRY_WORDS + round_up(ep.top_k, 4)] & 0xFFFF
     real = torch.arange(len(via), device=ep.device) < used
     return memory.new_zeros(len(members)).index_add_(0, via * real, real.int())

@@ -71,10 +71,7 @@ class LowLatencyMode:
         use_nvfp4: bool = False,
         use_ue8m0_for_sf: bool = False,
     ) -> tuple[Rows, Tensor, DecodeTicket, EventOverlap, Hook]:
-        """A slab of rows for each local expert, their counts, a handle, an event and a hook.
-
-        `topk_weights` has no use here: the combine multiplies by those that it is given.
-        """
+        """A slab of rows for each local expert, their counts, a handle, an event and a hook."""
         totals, most = cumulative_local_expert_recv_stats, num_max_dispatch_tokens_per_rank
         options: dict[str, Any] = {"layout": "batched", "low_latency": True}
         if use_fp8:
@@ -107,6 +104,7 @@ class LowLatencyMode:
         def prepare() -> tuple[Need, Send[tuple[Rows, Tensor, DecodeTicket, Hook]]]:
             _reject(_NO_NVFP4, use_nvfp4=use_nvfp4, use_ue8m0_for_sf=use_ue8m0_for_sf)
             _reject(_NO_NVFP4, x_global_scale=x_global_scale)
+            _reject("give them to low_latency_combine only", topk_weights=topk_weights)
             _reject(_NO_COSTS, dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats)
             _check_one_way(async_finish, return_recv_hook)
             if not most > 0:
