@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from hybrid_ep import ConfigError, InputError, PeerError
 from hybrid_ep.allocator import HostWords
-from hybrid_ep.extension._all_gather import AllGather, _board, _gather
+from hybrid_ep.extension import AllGather
+from hybrid_ep.extension._all_gather import _board, _gather
 from hybrid_ep.jit import KernelSpec, Module, build
 from tests.emulator.streams import StreamDriver
 

@@ -8,7 +8,8 @@ import torch
 from torch.testing import assert_close
 
 from hybrid_ep import CapacityError, ConfigError, InputError
-from hybrid_ep.extension._permute import _calls, _kernels, permute, unpermute
+from hybrid_ep.extension import permute, unpermute
+from hybrid_ep.extension._permute import _calls, _kernels
 from hybrid_ep.jit import build, find_nvcc
 from tests import emulator
 
