@@ -62,6 +62,7 @@ def test_every_suite_runs(capfd, monkeypatch, tmp_path, small):
         "decode",
         "shapes",
         "layer",
+        "placement",
     }
 
 
@@ -162,14 +163,17 @@ def test_floors_of_uniform_routing_on_eight_ranks(name, rows):
     import torch
 
     from hybrid_ep.cli._bench import _traffic
-    from hybrid_ep.plan import Cluster
+    from hybrid_ep.executor import make_plan
+    from hybrid_ep.plan import Cluster, Placement, Shape
 
     case = Catalogue(on_gpu=True).select(patterns=[name])[0]
     ids = torch.rand(8 * 4096, 256, generator=torch.Generator().manual_seed(0)).topk(8).indices
-    inputs = types.SimpleNamespace(all_owners=ids // 32)
-    traffic = _traffic.count(case, inputs, Cluster((8,)), Topology(nodes=1, ranks_per_node=8))
-    assert traffic.memory_bytes == pytest.approx(8 * 4096 * 14336 * rows, rel=0.003)
-    assert traffic.link_seconds == pytest.approx(4096 * 14336 * 4.63 / 450e9, rel=0.02)
+    inputs = types.SimpleNamespace(all_ids=ids, placement=Placement.contiguous(256, 8))
+    topology = Topology(nodes=1, ranks_per_node=8)
+    plan = make_plan(topology, Cluster((8,)), Shape(7168, 256, 8, 4096))
+    counted = _traffic.count(case, inputs, plan, topology)
+    assert counted["moved_bytes"] == pytest.approx(8 * 4096 * 14336 * rows, rel=0.003)
+    assert counted["estimated_link_us"] == pytest.approx(4096 * 14336 * 4.63 / 450e3, rel=0.02)
 
 
 def test_cases_are_chosen_by_suite_and_pattern():

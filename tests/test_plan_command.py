@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 
 from hybrid_ep import Topology
+from hybrid_ep.cli._launch import launch
 from hybrid_ep.cli._plan import _placement
 from hybrid_ep.cli._plan._demand import Demand, recorded
 from hybrid_ep.cli._plan._report import Job, report_on
 from hybrid_ep.cli._routing import Recording, read_routing
 from hybrid_ep.plan import Cluster, Placement
 from hybrid_ep.topology import Model
-from tests.test_demo import ROOT, command, python
+from tests.test_demo import ROOT, command, on_cpu, python  # noqa: F401
 
 GRANITE = ["h100-1x8", "--model", "granite-3.1-1b"]
 
@@ -107,6 +108,25 @@ def test_a_placement_helps_tokens_that_it_was_not_fitted_to(sizes):
     old, new = (recorded(unseen, 256, placement, cluster) for placement in (default, placed))
     assert sum(d.rows for d in new).max() < sum(d.rows for d in old).max()
     assert sum(d.visits for d in new).sum() < sum(d.visits for d in old).sum()
+
+
+def measure_placements(world):
+    from hybrid_ep.cli._bench._runner import Bench
+
+    with Bench(world, tokens=300) as bench:
+        cases = bench.catalogue.select(["placement"])
+        inputs = bench.attempt(cases[1], lambda found: {"us": 0, "inputs": found})["inputs"]
+        return [bench.measure(case) for case in cases], inputs.ids.tolist(), inputs.placement
+
+
+def test_the_bench_fits_on_one_half_and_measures_on_the_other():
+    (default, proposed), ids, placement = launch(measure_placements, ranks=2)
+    recording = read_routing()
+    seen, unseen = np.split(recording.ids[recording.most_skewed_layer(2), :2], 2, axis=1)
+    assert ids == np.resize(unseen[0], (300, 8)).tolist()
+    assert placement == _placement.propose(seen, 32, Cluster((2,)))
+    assert default["us"] > 0 < proposed["us"]
+    assert proposed["estimated_sm_us"] < default["estimated_sm_us"]
 
 
 def test_routing_gives_a_placement_to_paste(plan):

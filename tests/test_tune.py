@@ -16,7 +16,7 @@ from tests.test_demo import command, on_cpu  # noqa: F401
 SHAPE = Shape(7168, 256, 8, 4096, decode_tokens=128)
 
 
-def search(us, nodes=2, real_links=True, expired=lambda: False):
+def search(us, nodes=2, real_links=True, expired=lambda: False, **kernels):
     """`us(tuning, goal)` is a time, or None for a wrong result."""
     space = Space(Cluster((4,) * nodes), SHAPE, 32, real_links)
 
@@ -25,7 +25,7 @@ def search(us, nodes=2, real_links=True, expired=lambda: False):
         return {"failed": "wrong rows"} if time is None else {"us": time}
 
     found = Search(space, measure, expired)
-    candidates = list(found.run(Topology(nodes=nodes, ranks_per_node=4)))
+    candidates = list(found.run(Topology(nodes=nodes, ranks_per_node=4, kernels=kernels)))
     return found, space.tuning(found.best), candidates
 
 
@@ -36,7 +36,7 @@ def test_it_finds_the_best_of_every_key():
         misses = [tuning.sms != 24, tuning.chunk_tokens != 16, tuning.rail_depth != 16]
         return 1000 + 100 * sum([*misses, tuning.nvlink_depth != 32, tuning.bypass_scope != "sys"])
 
-    found, best, _ = search(us)
+    found, best, _ = search(us, rail_depth=4, nvlink_depth=64)
     assert (best.sms, best.decode_sms, best.chunk_tokens, best.rail_depth) == (24, 6, 16, 16)
     assert (best.nvlink_depth, best.bypass_scope) == (32, "sys")
     assert found.untuned_us == {"streamed": 1500, "decode": 150}

@@ -8,7 +8,8 @@ from typing import Literal
 from hybrid_ep._errors import ConfigError
 from hybrid_ep.topology import Model
 
-RoutingKind = Literal["uniform", "recorded", "one_rank"]
+RoutingKind = Literal["uniform", "recorded", "one_rank", "unseen"]
+"""The last is the second half of the recorded tokens."""
 
 DECODE_TOKENS = 128
 _ROUTINGS: tuple[RoutingKind, ...] = ("uniform", "recorded", "one_rank")
@@ -16,13 +17,17 @@ _ROUTINGS: tuple[RoutingKind, ...] = ("uniform", "recorded", "one_rank")
 
 @dataclass(frozen=True)
 class Workload:
-    """What every rank sends. Cases with equal workloads share their inputs."""
+    """What every rank sends. Cases with equal workloads share their inputs.
+
+    `placed` moves the experts to where `hybrid-ep plan` would, given the recording's first half.
+    """
 
     hidden: int
     num_experts: int
     top_k: int
     tokens: int
     routing: RoutingKind = "uniform"
+    placed: bool = False
 
     @classmethod
     def of(cls, model: Model, tokens: int, routing: RoutingKind = "uniform") -> "Workload":
@@ -150,6 +155,15 @@ class Catalogue:
                     for case in self._both_ways(f"shapes/{model.name}/{tokens}/{routing}", work):
                         yield replace(case, max_tokens=max(sizes))
 
+    def _placement(self) -> Iterator[Case]:
+        """Granite's own rows are narrow, so on a GPU its routing also carries wide ones."""
+        model = self.model or Model.load("granite-3.1-1b")
+        work = Workload.of(model, self._prefill().tokens, "unseen")
+        for hidden in dict.fromkeys([work.hidden, self._prefill().hidden]):
+            for name, placed in (("default", False), ("proposed", True)):
+                sized = replace(work, hidden=hidden, placed=placed)
+                yield Case(f"placement/{hidden}/{name}", "round_trip", sized)
+
     def _layer(self) -> Iterator[Case]:
         inner = self._model().intermediate or 2048
         serial = Case("layer/serial", "layer", self._prefill(), intermediate=inner)
@@ -169,5 +183,6 @@ SUITES: dict[str, Callable[[Catalogue], Iterator[Case]]] = {
     "sms": Catalogue._sms,
     "shapes": Catalogue._shapes,
     "layer": Catalogue._layer,
+    "placement": Catalogue._placement,
     "drop-in": Catalogue._drop_in,
 }

@@ -2,12 +2,16 @@
 
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from hybrid_ep.cli._bench._cases import Workload
-from hybrid_ep.cli._bench._crew import Crew
+from hybrid_ep.cli._bench._crew import Crew, Skip
+from hybrid_ep.cli._plan._placement import propose
 from hybrid_ep.cli._routing import Recording
+from hybrid_ep.executor._setup import _covered
 from hybrid_ep.plan import SCALE_GROUP, Placement
+from hybrid_ep.topology import Topology
 
 _POOL_ROWS = 251
 
@@ -15,10 +19,16 @@ _POOL_ROWS = 251
 class Inputs:
     """Making them is collective. A token's number is `rank * tokens + its place on that rank`."""
 
-    def __init__(self, crew: Crew, work: Workload, recording: Recording) -> None:
+    def __init__(
+        self, crew: Crew, work: Workload, recording: Recording, topology: Topology
+    ) -> None:
         world = crew.world
         self.work, self.rank, self.ranks, self.device = work, world.rank, world.size, world.device
         self.placement = Placement.contiguous(work.num_experts, world.size)
+        if work.placed:
+            seen = np.stack(crew.gather(self._recorded(recording, half=0).cpu().numpy()))
+            cluster = _covered(topology, tuple(range(world.size)))
+            self.placement = propose(seen, work.num_experts, cluster)
         self.owners = torch.tensor([*self.placement.owners, -1], device=self.device)
         self.local_experts = self.placement.experts[self.rank]
         self.numbers = torch.arange(work.tokens, device=self.device) + self.rank * work.tokens
@@ -69,23 +79,29 @@ class Inputs:
 
     def _route(self, recording: Recording) -> torch.Tensor:
         work = self.work
+        if work.routing in ("recorded", "unseen"):
+            ids = self._recorded(recording, half=1 if work.routing == "unseen" else None)
+            return ids[torch.arange(work.tokens, device=self.device) % len(ids)]
         seeded = torch.Generator(self.device).manual_seed(1 + self.rank)
-        if work.routing == "recorded":
-            return self._stretch(recording, seeded)
         experts = work.num_experts if work.routing == "uniform" else len(self.placement.experts[0])
         scores = torch.rand(
             work.tokens, max(experts, work.top_k), generator=seeded, device=self.device
         )
         return scores.topk(work.top_k).indices % experts
 
-    def _stretch(self, recording: Recording, seeded: torch.Generator) -> torch.Tensor:
-        """The most skewed layer, fitted to the workload so that each rank keeps its share.
+    def _recorded(self, recording: Recording, half: int | None) -> torch.Tensor:
+        """This rank's tokens in the most skewed layer, fitted so that each rank keeps its share.
 
         A recorded expert stands for its fraction of the workload's experts, and slots repeat.
         """
-        work = self.work
-        layer = recording.tiled(recording.most_skewed_layer(self.ranks), self.ranks, work.tokens)
-        ids = torch.from_numpy(layer[self.rank]).to(self.owners)
+        work, tokens = self.work, recording.ids.shape[2]
+        if half is not None and tokens < 2:
+            raise Skip(f"{recording.name} has one token a rank, which cannot be halved")
+        size = work.tokens if half is None else tokens
+        layer = recording.tiled(recording.most_skewed_layer(self.ranks), self.ranks, size)
+        ids = torch.from_numpy(layer[self.rank]).to(self.device, torch.int64)
         ids = ids[:, torch.arange(work.top_k, device=self.device) % ids.shape[1]]
+        seeded = torch.Generator(self.device).manual_seed(1 + self.rank)
         within = torch.randint(work.num_experts, ids.shape, generator=seeded, device=self.device)
-        return torch.where(ids < 0, -1, (ids * work.num_experts + within) // recording.num_experts)
+        ids = torch.where(ids < 0, -1, (ids * work.num_experts + within) // recording.num_experts)
+        return ids if half is None else ids.tensor_split(2)[half]

@@ -16,6 +16,7 @@ from hybrid_ep.cli._bench._runner import Bench
 def measure_peers(bench: Bench, cases: list[Case]) -> Iterator[tuple[str, Case | None, Result]]:
     """Each peer's name, case and result. One that cannot run at all has no case. Collective."""
     cases = [c for c in cases if not (c.host or c.nodes or c.drop_in or c.operation == "layer")]
+    cases = [case for case in cases if case.work.routing != "unseen"]  # They place no experts.
     if not cases:
         return
     bench.close()

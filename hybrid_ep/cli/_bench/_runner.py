@@ -92,17 +92,17 @@ class Bench:
                 del self._inputs[next(iter(self._inputs))]
             if self.world.on_gpu:
                 torch.cuda.empty_cache()  # What one rank has cached, another on its GPU may need.
-            self._inputs[case.work] = Inputs(self.crew, case.work, self.recording)
+            self._inputs[case.work] = Inputs(self.crew, case.work, self.recording, self.topology)
         with torch.no_grad():
             return work(self._inputs[case.work])
 
     def _measure(self, case: Case, inputs: Inputs, topology: Topology | None) -> Result:
         topology = self._topology(case, topology or self.topology)
-        ep = self._executor_for(case, topology)
+        ep = self._executor_for(case, inputs, topology)
         tuned = ep.backend != "torch"
         if not tuned and (case.sms or case.host):
             raise Skip("the torch backend has no kernels of its own")
-        graph = tuned and case.operation == "round_trip"
+        graph = tuned and case.low_latency and case.operation == "round_trip"
         trial = _trials.prepare(case, inputs, ep)
         us = _timing.check_and_time(self.crew, trial, graph, case.host)
         ep.check()
@@ -117,13 +117,9 @@ class Bench:
         return result
 
     def _bounds(self, case: Case, inputs: Inputs, ep: Executor, topology: Topology) -> Result:
-        traffic = _traffic.count(case, inputs, ep.plan.cluster, topology)
-        floor = traffic.memory_bytes / self.world.devices / self.copy_gb_s / 1e3
-        bounds = {
-            "floor_us": round(floor, 1),
-            "link_bytes": traffic.link_bytes,
-            "estimated_link_us": round(traffic.link_seconds * 1e6, 1),
-        }
+        bounds = _traffic.count(case, inputs, ep.plan, topology)
+        floor = bounds["moved_bytes"] / self.world.devices / self.copy_gb_s / 1e3
+        bounds["floor_us"] = round(floor, 1)
         if case in self._targets:
             bounds["target_us"] = round(self._targets[case], 1)
         return bounds
@@ -169,7 +165,7 @@ class Bench:
                 f"which has {self.world.memory / 2**30:.0f} GiB"
             )
 
-    def _executor_for(self, case: Case, topology: Topology) -> Executor:
+    def _executor_for(self, case: Case, inputs: Inputs, topology: Topology) -> Executor:
         work = case.work
         capacity = max(work.tokens, case.max_tokens)
         sms = self.world.sms(topology, case.sms)
@@ -184,6 +180,7 @@ class Bench:
             "decode_tokens": capacity if case.low_latency or case.host else 0,
             "in_flight": case.micro_batches,
             "sms": sms,
+            "placement": inputs.placement.owners,
         }
         if self._executor is None or settings != self._built_from:
             self.close()

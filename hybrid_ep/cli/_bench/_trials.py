@@ -63,7 +63,7 @@ def _round_trip(case: Case, inputs: Inputs, ep: Executor) -> Trial:
 
     def check(result: tuple[Dispatched, torch.Tensor]) -> None:
         dispatch.check(result[0])
-        reference.check_sums(inputs, case.layout, result[1], weighted=True)
+        reference.check_sums(inputs, case.layout, result[1], weighted=case.low_latency)
 
     return Trial(call, check)
 

@@ -36,7 +36,7 @@ def try_backend(world: World, topology: Topology, name: str, timeout: float) -> 
     crew = Crew(world)
 
     def round_trip() -> Result:
-        inputs = Inputs(crew, work, read_routing())
+        inputs = Inputs(crew, work, read_routing(), topology)
         with executor(world, topology, work, timeout) as ep:
             for case in (Case(name, "dispatch", work), Case(name, "combine", work)):
                 trial = _trials.prepare(case, inputs, ep)

@@ -99,7 +99,7 @@ def _examine_host(
 def _one_by_one(given: Topology | None, names: list[str], timeout: float, size: int) -> Report:
     """A backend has ended a rank, as NVSHMEM does when it cannot start. This finds which."""
     report: Report = {"ranks": size, "test_bed": f"{size} ranks", "links": None}
-    backends = {}
+    backends: Report = {}
     for name in names:
         try:
             report = launch(f"{_RANKS}:exercise", given, [name], timeout, False, ranks=size)

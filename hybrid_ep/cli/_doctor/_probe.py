@@ -51,7 +51,8 @@ class _Probe:
         target = dict(links).get(self._ep.rank)
         x = self._base[:0] if target is None else self._rows(self._ep.rank)
         ids = torch.full((len(x), 1), target or 0, device=x.device)
-        seconds, broken = [], {}
+        seconds = []
+        broken: dict[Link, str] = {}
         for _ in range(_CALLS):
             self._crew.barrier()
             outcomes = self._crew.gather(self._send(x, ids, links))

@@ -61,7 +61,7 @@ def recorded(ids: np.ndarray, tokens: int, placement: Placement, cluster: Cluste
     def demand(theirs: np.ndarray) -> Demand:
         parts = [(times, Demand.of(owners[theirs[:end]], cluster)) for times, end in pieces]
         fields = zip(*([times * field for field in part] for times, part in parts), strict=True)
-        return Demand(*map(sum, fields))
+        return Demand._make(map(sum, fields))
 
     distinct = list(map(demand, ids[: cluster.ranks]))
     return [distinct[rank % len(distinct)] for rank in range(cluster.ranks)]

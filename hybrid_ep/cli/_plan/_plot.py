@@ -3,6 +3,7 @@
 import io
 import warnings
 from pathlib import Path
+from typing import Any, cast
 
 import matplotlib.style
 import numpy as np
@@ -43,7 +44,8 @@ def figure_of(report: Report) -> Figure:
     heights = [3.4 if "rail" in links else 1.6, 3.2]
     figure = Figure(figsize=(12, sum(heights) + 1.6))
     figure.set_layout_engine("constrained", h_pad=0.1)
-    axes = figure.subplot_mosaic([["path"] * len(panels), panels], height_ratios=heights)  # type: ignore[arg-type]
+    mosaic = [["path"] * len(panels), panels]
+    axes = figure.subplot_mosaic(cast(Any, mosaic), height_ratios=heights)
     name = printable(title(report))
     name = name if len(name) <= _LONGEST_TITLE else f"{name[:_LONGEST_TITLE]}..."
     figure.suptitle(f"{name}\n{subtitle(report)}", weight="bold")
