@@ -5,16 +5,16 @@
 
 namespace hep {
 
-constexpr int kWarps = 16;
+// A worker is a warp that moves rows. It has a slot to itself, which a sum cuts into tiles.
+constexpr int kWorkers = HEP_WORKERS;
+constexpr int kTiles = 4;
+constexpr int kTileBytes = HEP_TILE_BYTES;
+constexpr int kSlotBytes = kTiles * kTileBytes;
+
+constexpr int kWarps = kWorkers + 1;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxTopK = 64;
 constexpr int kMaxNodeSize = 256;
-
-// A worker is a warp that moves rows. It has a slot to itself, which a sum cuts into tiles.
-constexpr int kWorkers = 15;
-constexpr int kTiles = 4;
-constexpr int kTileBytes = 3584;
-constexpr int kSlotBytes = kTiles * kTileBytes;
 
 struct Shared {
   char slots[kWorkers][kSlotBytes];  // Routing uses these as scratch, before any row moves.
@@ -110,8 +110,13 @@ __device__ __forceinline__ T* at(char* base, i64 offset) {
   return reinterpret_cast<T*>(base + offset);
 }
 
-__device__ __forceinline__ void tally_up(u64* counter, u32 amount) {
-  if (lane_id() == 0 && amount) atomicAdd(counter, static_cast<u64>(amount));
+// A warp adds to a statistic.
+__device__ __forceinline__ void count_rows(u64& counter, u32 rows) {
+  if (lane_id() == 0 && rows) atomicAdd(&counter, static_cast<u64>(rows));
+}
+
+__device__ __forceinline__ void count_lanes(u64& counter, bool has_row) {
+  count_rows(counter, __popc(__ballot_sync(kAllLanes, has_row)));
 }
 
 }  // namespace hep

@@ -20,12 +20,17 @@ struct Duty {
 
   __device__ Role role() const { return static_cast<Role>(bits & 15); }
   __device__ int team() const { return bits >> 4 & 31; }  // Its first warp.
-  __device__ int worker() const { return bits >> 9 & 15; }
+  __device__ int worker() const { return bits >> 9 & 31; }
   __device__ int channel() const { return bits >> 16; }
 };
 
 __device__ __forceinline__ Duty duty_of(const Block& block, int warp) {
   return {warp < kWarps ? block.call.crew[blockIdx.x * kWarps + warp] : 0};
+}
+
+// The shuffle shows the compiler that the lanes agree, so that it keeps the roles' warps together.
+__device__ __forceinline__ Duty own_duty(const Block& block) {
+  return {__shfl_sync(kAllLanes, duty_of(block, warp_id()).bits, 0)};
 }
 
 // A word that says `position` and is valid in this call only.
@@ -41,16 +46,39 @@ __device__ __forceinline__ i64 mark_offset(const Block& block, Role role, int ch
 }
 
 // Waits until rank `local`'s team has done all its jobs up to `position`, for each lane that `wants`.
+// That lane's `seen` becomes the mark.
 __device__ __forceinline__ bool await_mark(const Block& block, Step step, Role role, int channel,
-                                           int local, u32 position, bool wants = true) {
+                                           int local, u32 position, bool wants, u32& seen) {
   const u64* word = at<u64>(block.world.region, mark_offset(block, role, channel, local));
-  const u64 first = stamp(block, position) + 1, spread = stamp(block, kFinished) - first;
+  const u64 zero = stamp(block, 0), finished = stamp(block, kFinished) - zero;
   const bool bypass = local == block.local();
   return acquire(block, step, wants, block.world.first_rank + local, [&] {
-    const u64 mark = bypass ? ptx::load_acquire<kBypass>(word) : ptx::load_acquire<kNvlink>(word);
-    return mark - first <= spread;
+    const u64 mark = (bypass ? ptx::load_acquire<kBypass>(word) : ptx::load_acquire<kNvlink>(word)) - zero;
+    seen = mark <= finished ? mark : 0;
+    return seen > position;
   });
 }
+
+__device__ __forceinline__ bool await_mark(const Block& block, Step step, Role role, int channel,
+                                           int local, u32 position, bool wants = true) {
+  u32 seen;
+  return await_mark(block, step, role, channel, local, position, wants, seen);
+}
+
+// The marks of one role and channel as a warp last saw them, which spares most jobs a trip to
+// memory. Lane p remembers rank p's, so a larger node's other ranks are always looked up.
+struct KnownMarks {
+  u32 seen = 0;
+
+  __device__ bool await(const Block& block, Step step, Role role, int channel, int local, u32 position) {
+    const bool mine = lane_id() == local;
+    if (__any_sync(kAllLanes, mine && seen > position)) return true;
+    u32 mark = 0;
+    const bool ok = await_mark(block, step, role, channel, local, position, true, mark);
+    if (mine) seen = mark;
+    return ok;
+  }
+};
 
 // Waits for that of every rank in the node.
 __device__ __forceinline__ bool await_node(const Block& block, Step step, Role role, int channel,

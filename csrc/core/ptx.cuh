@@ -14,6 +14,13 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
+// True on one lane of a whole warp. The compiler issues a bulk copy under it with no loop over lanes.
+__device__ __forceinline__ bool elect() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // ---- Time
 
 __device__ __forceinline__ u64 now_ns() {

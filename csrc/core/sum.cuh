@@ -9,9 +9,9 @@ namespace hep {
 constexpr int kTileVectors = kTileBytes / (16 * kWarpSize);
 constexpr u32 kUnitWeight = 0x3f800000u;
 
-// Whether a weighted row is a rank's whole partial sum, read in place. It is then rounded as that
-// rank would have rounded it, so that zero-copy changes no bit.
-enum class Terms { rows, partial_sums };
+// What a sum adds up. A partial sum has a weight only if it is an expert's lone row, read in place.
+// It is then rounded as its rank would have rounded it, so that zero-copy changes no bit.
+enum class Terms { expert_rows, partial_sums };
 
 struct TileSum {
   float values[kTileVectors][kVectorItems] = {};
@@ -36,7 +36,7 @@ struct TileSum {
         term[item] = __fmul_rn(term[item], __uint_as_float(weight));
     };
     if (weight == kUnitWeight) return add(tile, [](float*) {});
-    if (terms == Terms::rows) return add(tile, scale);
+    if (terms == Terms::expert_rows) return add(tile, scale);
     add(tile, [&](float* term) {
       scale(term);
       unpack_vector(pack_vector(term), term);
@@ -53,9 +53,9 @@ struct TileSum {
 // The last tile holds a finished sum while it is stored. The others take turns to load.
 constexpr int kSumTile = kTiles - 1;
 
-// All roles share one copy of this, which is why the worker comes and goes by value.
-static __device__ __noinline__ Worker sum_tiles(Worker worker, char* out, int begin, int end,
-                                                Terms terms, Use sources, Use target) {
+__device__ __forceinline__ void sum_tiles(Worker& worker, char* out, int begin, int end, Terms terms,
+                                          Use target) {
+  const Use sources = terms == Terms::expert_rows ? kOnce : kAgain;
   int fetch_offset = worker.count ? begin : end, fetch_term = 0;
   const auto fetch_next = [&](int tile) {
     if (fetch_offset >= end) return;
@@ -85,17 +85,20 @@ static __device__ __noinline__ Worker sum_tiles(Worker worker, char* out, int be
     ptx::bulk_wait_read();
     __syncwarp();
     sum.write(worker.tile(kSumTile));
-    worker.store(kSumTile, lane_id() == 0 ? out + offset : nullptr, min(kTileBytes, end - offset),
+    worker.store(kSumTile, out + offset, min(kTileBytes, end - offset),
                  target);
   }
-  return worker;
 }
 
 // Starts to store the sum of the list at `out`, or zeros if it is empty. Each tag is its row's
-// weight. The rows are free on return.
-__device__ __forceinline__ void sum_rows(Worker& worker, char* out, Span span, Terms terms,
-                                         Use sources, Use target) {
-  worker = sum_tiles(worker, out, span.begin * kItemBytes, span.end * kItemBytes, terms, sources, target);
+// weight. The rows are free on return. An expert's lone, unweighted row is only copied.
+__device__ __forceinline__ void sum_rows(Worker& worker, char* out, Span span, Terms terms, Use target) {
+  const int begin = span.begin * kItemBytes, end = span.end * kItemBytes;
+  if (terms == Terms::expert_rows && worker.count == 1 && worker.tag(0) == kUnitWeight)
+    worker.load(worker.row(0), begin, end, kOnce,
+                [&](int offset, int bytes) { worker.store(0, out + offset, bytes, target); });
+  else
+    sum_tiles(worker, out, begin, end, terms, target);
 }
 
 }  // namespace hep

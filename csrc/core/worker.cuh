@@ -16,7 +16,7 @@ __device__ __forceinline__ Span whole_row(const Block& block) {
 }
 
 // A warp copies with ordinary loads, `batch` of them in flight on each lane.
-template <class Unit, int batch = 4>
+template <class Unit, int batch>
 __device__ __forceinline__ void copy_units(char* to, const char* from, int bytes) {
   const int units = bytes / sizeof(Unit);
   ROLLED for (int first = lane_id(); first < units; first += batch * kWarpSize) {
@@ -33,14 +33,11 @@ __device__ __forceinline__ void copy_units(char* to, const char* from, int bytes
 }
 
 // A warp's copy of bytes that TMA cannot take, since it needs multiples of 16.
-static __device__ __noinline__ void copy_ragged(char* to, const char* from, int bytes) {
-  const u64 bits = reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes;
-  if (bits % 4 == 0)
-    copy_units<u32>(to, from, bytes);
-  else if (bits % 2 == 0)
-    copy_units<u16>(to, from, bytes);
+__device__ __forceinline__ void copy_ragged(char* to, const char* from, int bytes) {
+  if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes) % 2 == 0)
+    copy_units<u16, 4>(to, from, bytes);
   else
-    copy_units<u8>(to, from, bytes);
+    copy_units<u8, 1>(to, from, bytes);
 }
 
 // Whether this call is done with some bytes once it has touched them. It guides the L2 cache.
@@ -90,12 +87,13 @@ struct Worker {
 
   // Starts to load `bytes` into the slot, from the start of tile `first` on.
   __device__ void fetch(int first, const char* from, int bytes, Use use) const {
-    const bool ragged = is_ragged(from, bytes);
-    if (lane_id() == 0) {
-      ptx::barrier_expect(barrier(first), ragged ? 0 : bytes);
-      if (!ragged) ptx::bulk_load(tile(first), from, bytes, barrier(first), ptx::cache_policy(use));
+    if (rarely(is_ragged(from, bytes))) {
+      copy_ragged(tile(first), from, bytes);
+      if (ptx::elect()) ptx::barrier_expect(barrier(first), 0);
+    } else if (ptx::elect()) {
+      ptx::barrier_expect(barrier(first), bytes);
+      ptx::bulk_load(tile(first), from, bytes, barrier(first), ptx::cache_policy(use));
     }
-    if (rarely(ragged)) copy_ragged(tile(first), from, bytes);
   }
 
   // A load always lands, so this wait needs no deadline.
@@ -106,33 +104,38 @@ struct Worker {
     __syncwarp();
   }
 
-  // Starts to store `bytes` from tile `first` on, to the address of each lane that has one.
+  // Starts to store `bytes` of the slot, from the start of tile `first` on.
   __device__ void store(int first, char* to, int bytes, Use use) const {
-    const bool ragged = to && is_ragged(to, bytes);
     ptx::fence_async_shared();
     __syncwarp();
-    if (to && !ragged) ptx::bulk_store(to, tile(first), bytes, ptx::cache_policy(use));
+    issue_store(first, to, bytes, use);
     ptx::bulk_commit();
-    if (const u32 lanes = __ballot_sync(kAllLanes, ragged); rarely(lanes))
-      store_ragged(lanes, to, tile(first), bytes);
   }
 
   // Starts to store the slot's first `bytes` at `offset` in every row of the list.
   __device__ void scatter(int offset, int bytes, Use use) const {
-    ROLLED for (int place = lane_id(); place - lane_id() < count; place += kWarpSize)
-      store(0, place < count ? row(place) + offset : nullptr, bytes, use);
+    ptx::fence_async_shared();
+    __syncwarp();
+    ROLLED for (int place = 0; place < count; ++place) issue_store(0, row(place) + offset, bytes, use);
+    ptx::bulk_commit();
+  }
+
+  // Loads part of a row, a slot at a time, and calls `loaded(offset, bytes)` for each.
+  template <class Loaded>
+  __device__ __forceinline__ void load(const char* from, int begin, int end, Use use, Loaded loaded) {
+    ROLLED for (int offset = begin; offset < end; offset += kSlotBytes) {
+      const int bytes = min(kSlotBytes, end - offset);
+      reclaim();
+      fetch(0, from + offset, bytes, use);
+      await(0);
+      loaded(offset, bytes);
+    }
   }
 
   // Reads part of a row once, and writes it to every row of the list. The source is free on return.
   __device__ void broadcast(const char* from, Span span, int item_bytes, Use source, Use targets) {
-    const int end = span.end * item_bytes;
-    ROLLED for (int offset = span.begin * item_bytes; offset < end; offset += kSlotBytes) {
-      const int bytes = min(kSlotBytes, end - offset);
-      reclaim();
-      fetch(0, from + offset, bytes, source);
-      await(0);
-      scatter(offset, bytes, targets);
-    }
+    load(from, span.begin * item_bytes, span.end * item_bytes, source,
+         [&](int offset, int bytes) { scatter(offset, bytes, targets); });
   }
 
   // Waits for the stores to land, so that a release after this covers them.
@@ -145,11 +148,9 @@ struct Worker {
  private:
   __device__ u64* barrier(int tile) const { return &block_shared().barriers[number][tile]; }
 
-  static __device__ __noinline__ void store_ragged(u32 lanes, char* to, const char* from, int bytes) {
-    ROLLED for (; lanes; lanes &= lanes - 1) {
-      const u64 address = __shfl_sync(kAllLanes, reinterpret_cast<u64>(to), __ffs(lanes) - 1);
-      copy_ragged(reinterpret_cast<char*>(address), from, bytes);
-    }
+  __device__ void issue_store(int first, char* to, int bytes, Use use) const {
+    if (rarely(is_ragged(to, bytes))) return copy_ragged(to, tile(first), bytes);
+    if (ptx::elect()) ptx::bulk_store(to, tile(first), bytes, ptx::cache_policy(use));
   }
 };
 

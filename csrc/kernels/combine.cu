@@ -20,19 +20,17 @@ __device__ __forceinline__ bool invite_forwarders(const Block& block, Duty duty)
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine(const __grid_constant__ World world, const __grid_constant__ Call call) {
   Block block(world, call);
-  const Duty duty = duty_of(block, warp_id());
   if (!block.open()) return;
   write_heading(block);
   if (!exchange_greetings(block) || !all_agree(block)) return;
 
+  const Duty duty = own_duty(block);
   const Role role = duty.role();
-  if (role == Role::rank_sum) retire(block, rank_sum(block, duty));
-  if (role == Role::node_sum) retire(block, node_sum(block, duty));
+  if (role >= Role::rank_sum) retire(block, sum(block, duty));
   if (role == Role::herald && herald(block)) drain(block, Role::node_sum);
   if constexpr (Rail::kPresent) {
     if (role == Role::send) send_home(block, duty);
     if (role == Role::invite) invite_forwarders(block, duty);
-    if (role == Role::home_sum) retire(block, home_sum(block, duty));
   }
 }
 

@@ -10,7 +10,7 @@ __device__ __forceinline__ void push_sums(const Block& block, Worker& worker, Ch
     const HeldEntry entry(Route(block), channel.first_entry + job);
     const Slot slot = outgoing_slot(block, entry.mailbox, entry.mailbox, block.index_at(entry.position));
     list_expert_rows(block, worker, entry);
-    sum_expert_rows(worker, slot.row, span);
+    sum_rows(worker, slot.row, span, Terms::expert_rows, kAgain);
     if (block.call.note_pitch && span.begin == 0)
       return_values(block, entry, reinterpret_cast<float*>(slot.note));
   });
@@ -31,23 +31,21 @@ __device__ __forceinline__ bool put_sums(const Block& block, Channel channel, in
 
 __device__ __forceinline__ void sum_landed(const Block& block, Worker& worker) {
   const World& world = block.world;
-  Arrivals arrivals;
+  Counters& counters = *block.world.counters;
   for_each_share(block, kReceiving, block.tokens_in(blockIdx.x), [&](int index, Span span) {
     const Holders holders(world, Route(block).owners(0, blockIdx.x, index), [](u32 rank) { return rank; });
     worker.clear();
     holders.for_each([&](bool has, int rank, int) {
       worker.append(has, landed_slot(block, rank, index).row, kUnitWeight);
-      arrivals.add(block, has && span.begin == 0, rank);
+      count_arrivals(block, counters.combine_nvlink, counters.combine_rail, has && span.begin == 0, rank);
     });
     const Result result = result_of(block, worker, block.first_token(blockIdx.x) + index);
-    sum_rows(worker, result.row, span, Terms::rows, kAgain, kAgain);
+    sum_rows(worker, result.row, span, Terms::partial_sums, kAgain);
     if (block.call.note_pitch && span.begin == 0)
       holders.collect(world, result.values, [&](u32 rank) {
         return reinterpret_cast<const float*>(landed_slot(block, rank, index).note);
       });
   });
-  tally_up(&world.counters->combine_nvlink, arrivals.nvlink);
-  tally_up(&world.counters->combine_rail, arrivals.rail);
   worker.reclaim();
 }
 

@@ -40,15 +40,13 @@ __device__ __forceinline__ bool put_tokens(const Block& block, int rank) {
 __device__ __forceinline__ void deliver_landed(const Block& block, Worker& worker) {
   const Route route(block);
   const Channel channel = route.channel(blockIdx.x);
-  Arrivals arrivals;
+  Counters& counters = *block.world.counters;
   for_each_share(block, kReceiving, channel.entries, [&](int job, Span span) {
     const HeldEntry entry(route, channel.first_entry + job);
     const Slot slot = landed_slot(block, entry.mailbox, block.index_at(entry.position));
     deliver_entry(block, worker, entry, slot.row, slot.note, span, kAgain);
-    arrivals.add(block, lane_id() == 0 && span.begin == 0, entry.mailbox);
+    count_arrivals(block, counters.dispatch_nvlink, counters.dispatch_rail, lane_id() == 0 && span.begin == 0, entry.mailbox);
   });
-  tally_up(&block.world.counters->dispatch_nvlink, arrivals.nvlink);
-  tally_up(&block.world.counters->dispatch_rail, arrivals.rail);
   worker.reclaim();
 }
 

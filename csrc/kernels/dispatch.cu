@@ -29,7 +29,7 @@ __device__ __forceinline__ bool invite_sources(const Block& block, Duty duty) {
 }
 
 __device__ __forceinline__ void move_rows(const Block& block) {
-  const Duty duty = duty_of(block, warp_id());
+  const Duty duty = own_duty(block);
   const Role role = duty.role();
   if (role == Role::stage) retire(block, stage(block, duty));
   if (role == Role::deliver) retire(block, deliver(block, duty));

@@ -111,14 +111,15 @@ __device__ __forceinline__ bool deliver(const Block& block, Duty duty) {
   const Route route(block);
   const Channel channel = route.channel(duty.channel());
   Worker worker(duty.worker());
+  KnownMarks outboxes, inboxes;
   u32 pulled = 0;
   bool ok = true;
   for (int job; ok && (job = draw(block, duty.team())) < channel.entries;) {
     const HeldEntry entry(route, channel.first_entry + job);
     reach(block, entry.position);
     const bool staged = !Rail::kPresent || block.in_node(block.source_at(entry.position));
-    ok = await_mark(block, Step::deliver, staged ? Role::stage : Role::relay, duty.channel(),
-                    entry.via, entry.position);
+    ok = staged ? outboxes.await(block, Step::deliver, Role::stage, duty.channel(), entry.via, entry.position)
+                : inboxes.await(block, Step::deliver, Role::relay, duty.channel(), entry.via, entry.position);
     if (!ok) break;
 
     const char* region = block.shared.regions[entry.via];
@@ -133,7 +134,7 @@ __device__ __forceinline__ bool deliver(const Block& block, Duty duty) {
     const bool moved = deliver_entry(block, worker, entry, row, note, whole_row(block), kOnce);
     pulled += moved && call.pitch && entry.via != block.local();
   }
-  tally_up(&world.counters->dispatch_nvlink, pulled);
+  count_rows(world.counters->dispatch_nvlink, pulled);
   return ok;
 }
 

@@ -104,16 +104,11 @@ __device__ __forceinline__ void for_each_share(const Block& block, Half half, in
   }
 }
 
-// Counts the rows that reached a warp.
-struct Arrivals {
-  u32 nvlink = 0, rail = 0;
-
-  // Each lane may bring one.
-  __device__ void add(const Block& block, bool has, int sender) {
-    const bool crossed = has && block.call.pitch && sender != block.world.rank;
-    nvlink += __popc(__ballot_sync(kAllLanes, crossed && block.in_node(sender)));
-    rail += __popc(__ballot_sync(kAllLanes, crossed && !block.in_node(sender)));
-  }
-};
+// Counts the rows that the lanes have from `sender`, by the link that they crossed.
+__device__ __forceinline__ void count_arrivals(const Block& block, u64& nvlink, u64& rail, bool has, int sender) {
+  const bool crossed = has && block.call.pitch && sender != block.world.rank;
+  count_lanes(nvlink, crossed && block.in_node(sender));
+  if constexpr (Rail::kPresent) count_lanes(rail, crossed && !block.in_node(sender));
+}
 
 }  // namespace hep

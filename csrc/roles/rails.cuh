@@ -13,13 +13,18 @@ namespace hep {
 // Dispatch goes from home to forwarder, and combine back.
 enum class Side { home, forwarder };
 
+// A chunk's tokens are a power of two.
+__device__ __forceinline__ int chunk_of(const World& world, int index) {
+  return index >> (__ffs(world.chunk_tokens) - 1);
+}
+
 __device__ __forceinline__ i64 rail_slot(const World& world, int ring, int channel, int index) {
-  const int rows = world.chunk_tokens * world.rail_depth;
+  const u32 rows = world.chunk_tokens * world.rail_depth;
   return (static_cast<i64>(ring) * gridDim.x + channel) * rows + index % rows;
 }
 
 // The word in which the other end tells this `side` about a chunk: invited, or landed.
-__device__ __forceinline__ i64 chunk_flag(const World& world, Side side, int ring, int channel, int chunk) {
+__device__ __forceinline__ i64 chunk_flag(const World& world, Side side, int ring, int channel, u32 chunk) {
   const i64 rail = (static_cast<i64>(side) * world.rings + ring) * gridDim.x + channel;
   return world.flags + (rail * world.rail_depth + chunk % world.rail_depth) * 8;
 }
@@ -165,7 +170,7 @@ __device__ __forceinline__ bool relay(const Block& block, Duty duty) {
     if (!ok) return false;
     reach(block, rails.last_position(chunk) + 1);
   }
-  tally_up(&block.world.counters->dispatch_rail, block.call.pitch ? landed : 0);
+  count_rows(block.world.counters->dispatch_rail, block.call.pitch ? landed : 0);
   return true;
 }
 

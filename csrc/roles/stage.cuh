@@ -34,17 +34,14 @@ __device__ __forceinline__ void stage_token(const Block& block, Worker& worker, 
   const Call& call = block.call;
   const char* row = call.x + token * call.x_stride;
   if (call.fp8 & kCast) {
-    ROLLED for (int first = span.begin; first < span.end; first += kSlotItems) {
-      const int items = min(kSlotItems, span.end - first);
-      worker.reclaim();
-      worker.fetch(0, row + first * kItemBytes, items * kItemBytes, kOnce);
-      worker.await(0);
+    worker.load(row, span.begin * kItemBytes, span.end * kItemBytes, kOnce, [&](int offset, int bytes) {
+      const int first = offset / kItemBytes, items = bytes / kItemBytes;
       const SlotScales scales = cast_slot(worker.tile(0), items, call.fp8 & kRoundScale);
       worker.scatter(first, round_up(items, 16), kAgain);
       ROLLED for (int target = 0; target < worker.count; ++target)
         scales.store(note_of(target) + scales_in_note(block) + first / kScaleGroup,
                      ceil_div(items, kScaleGroup));
-    }
+    });
   } else {
     worker.broadcast(row, span, call.item_bytes, kOnce, kAgain);
   }

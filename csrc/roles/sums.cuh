@@ -18,48 +18,46 @@ __device__ __forceinline__ i64 first_tip(const World& world, int stream, int cha
   return ((static_cast<i64>(stream) * gridDim.x + channel) * world.channel_tokens + index) * world.top_k;
 }
 
-// Sums each entry's rows into this rank's ring, for the forwarder to pull. A lone row stays where it
-// is if the forwarder can reach it: when that is this rank, or the row is in a zero-copy buffer.
-__device__ __forceinline__ bool rank_sum(const Block& block, Duty duty) {
+// Each role's function takes job number `job`, waits for its terms and for room, and fills the
+// worker's list. It sets `out` if there is anything to sum, and returns false if a wait failed.
+
+// A rank's sum of an entry's rows goes into its ring, for the forwarder to pull. A lone row stays
+// where it is if the forwarder can reach it: when that is this rank, or it is in a zero-copy buffer.
+__device__ __forceinline__ bool rank_sum(const Block& block, Worker& worker, int channel, int first_entry,
+                                         int job, KnownMarks& credits, char*& out) {
   const World& world = block.world;
   const Call& call = block.call;
   const Route route(block);
-  const Channel channel = route.channel(duty.channel());
   const bool uses_ring = call.pitch && !(call.origin && call.layout == kPlain);
-  Worker worker(duty.worker());
-  for (int job; (job = draw(block, duty.team())) < channel.entries;) {
-    const bool wraps = uses_ring && job >= world.nvlink_depth;
-    const Entry evicted = *route.entry(channel.first_entry + job - (wraps ? world.nvlink_depth : 0));
-    const HeldEntry entry(route, channel.first_entry + job);
-    reach(block, entry.position);
-    list_expert_rows(block, worker, entry);
-    // An entry waits for its place even if it leaves it empty, so the next need only wait for it.
-    if (wraps && !await_mark(block, Step::rank_sum, Role::node_sum, duty.channel(), evicted.via,
-                             evicted.position))
-      return false;
+  const bool wraps = uses_ring && job >= world.nvlink_depth;
+  const Entry evicted = *route.entry(first_entry + job - (wraps ? world.nvlink_depth : 0));
+  const HeldEntry entry(route, first_entry + job);
+  reach(block, entry.position);
+  list_expert_rows(block, worker, entry);
+  // An entry waits for its place even if it leaves it empty, so the next need only wait for it.
+  if (wraps && !credits.await(block, Step::rank_sum, Role::node_sum, channel, evicted.via, evicted.position))
+    return false;
 
-    Tip tip{Tip::kNone, kUnitWeight, 0};
-    if (call.pitch && worker.count == 1 && (call.origin || entry.via == block.local())) {
-      tip = {Tip::kInPlace, worker.tag(0), worker.row(0) - call.x};
-    } else if (call.pitch && worker.count > 0) {
-      const i64 slot = duty.channel() * world.nvlink_depth + job % world.nvlink_depth;
-      tip = {Tip::kRing, kUnitWeight, world.ring + slot * call.pitch};
-      sum_expert_rows(worker, world.region + tip.offset, whole_row(block));
-    }
-
-    char* forwarder = block.shared.regions[entry.via];
-    const i64 tips = first_tip(world, entry.mailbox, duty.channel(), block.index_at(entry.position));
-    const int slot = entry.first_slot();
-    if (lane_id() == 0) at<Tip>(forwarder, world.tips)[tips + slot] = tip;
-    if (rarely(call.note_pitch)) return_values(block, entry, at<float>(forwarder, world.values) + tips);
-    worker.settle();
+  Tip tip{Tip::kNone, kUnitWeight, 0};
+  if (call.pitch && worker.count == 1 && (call.origin || entry.via == block.local())) {
+    tip = {Tip::kInPlace, worker.tag(0), worker.row(0) - call.x};
+  } else if (call.pitch && worker.count > 0) {
+    const i64 slot = channel * world.nvlink_depth + static_cast<u32>(job) % world.nvlink_depth;
+    tip = {Tip::kRing, kUnitWeight, world.ring + slot * call.pitch};
+    out = world.region + tip.offset;
   }
+
+  char* forwarder = block.shared.regions[entry.via];
+  const i64 tips = first_tip(world, entry.mailbox, channel, block.index_at(entry.position));
+  const int slot = entry.first_slot();
+  if (lane_id() == 0) at<Tip>(forwarder, world.tips)[tips + slot] = tip;
+  if (rarely(call.note_pitch)) return_values(block, entry, at<float>(forwarder, world.values) + tips);
   return true;
 }
 
-// Lists the partial sums that this node's ranks hold for a token. Adds those of peers to `pulled`.
+// Lists the partial sums that this node's ranks hold for a token.
 __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& worker, Holders holders,
-                                                int channel, u32 position, i64 tips, u32& pulled) {
+                                                int channel, u32 position, i64 tips) {
   bool ok = true;
   worker.clear();
   holders.for_each([&](bool has, u32 local, int slot) {
@@ -71,7 +69,7 @@ __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& work
       const char* in_place = local == block.local() ? block.call.x : block.shared.origins[local];
       base = tip.place == Tip::kRing ? block.shared.regions[local] : in_place;
     }
-    pulled += __popc(__ballot_sync(kAllLanes, tip.place != Tip::kNone && local != block.local()));
+    count_lanes(block.world.counters->combine_nvlink, tip.place != Tip::kNone && local != block.local());
     worker.append(tip.place != Tip::kNone, base + tip.offset, tip.weight);
   });
   return ok;
@@ -88,7 +86,7 @@ __device__ __forceinline__ bool await_node_slot(const Block& block, int stream, 
   slot = {world.region + area.row(block.call, place), at<float>(world.region, area.note(block.call, place))};
   const int evicted = index - world.chunk_tokens * world.rail_depth;
   if (!own)
-    return await_invitation(block, Side::forwarder, stream, source, channel, index / world.chunk_tokens);
+    return await_invitation(block, Side::forwarder, stream, source, channel, chunk_of(world, index));
   return evicted < 0 || await_mark(block, Step::node_sum, Role::home_sum, channel, block.local(), block.position(evicted));
 }
 
@@ -99,77 +97,89 @@ __device__ __forceinline__ int source_of(const World& world, int stream) {
   return world.forward_links[link < 0 ? link + world.streams : link].peer;
 }
 
-// Sums the node's partial sums for each token that this rank forwards. On one node that is the result.
-__device__ __forceinline__ bool node_sum(const Block& block, Duty duty) {
+// A node's sum for a token that this rank forwards. On one node that is the result.
+__device__ __forceinline__ bool node_sum(const Block& block, Worker& worker, int channel, u32 job, char*& out) {
   const World& world = block.world;
-  const Route route(block);
-  const int channel = duty.channel();
-  const int streams = Rail::kPresent ? world.streams : 1;
-  const int jobs = Rail::kPresent ? route.channel(channel).longest * streams : block.tokens_in(channel);
-  Worker worker(duty.worker());
-  u32 pulled = 0;
-  for (int job; (job = draw(block, duty.team())) < jobs;) {
-    const int index = job / streams, stream = job % streams;
-    const int source = Rail::kPresent ? source_of(world, stream) : world.rank;
-    const u32 position = block.position(index, source);
-    reach(block, position);
-    const Holders holders(world, route.owners(stream, channel, index), [&](u32 rank) {
-      return block.in_node(rank) ? rank - world.first_rank : kNobody;
-    });
-    if (Rail::kPresent && holders.none()) continue;
+  const u32 streams = Rail::kPresent ? world.streams : 1;
+  const int index = job / streams, stream = job % streams;
+  const int source = Rail::kPresent ? source_of(world, stream) : world.rank;
+  const u32 position = block.position(index, source);
+  reach(block, position);
+  const Holders holders(world, Route(block).owners(stream, channel, index), [&](u32 rank) {
+    return block.in_node(rank) ? rank - world.first_rank : kNobody;
+  });
+  if (Rail::kPresent && holders.none()) return true;
 
-    const i64 tips = first_tip(world, stream, channel, index);
-    if (!list_node_terms(block, worker, holders, channel, position, tips, pulled)) return false;
-    Result result;
-    if constexpr (!Rail::kPresent)
-      result = result_of(block, worker, block.first_token(channel) + index);
-    else if (!await_node_slot(block, stream, source, channel, index, result))
-      return false;
-    sum_rows(worker, result.row, whole_row(block), Terms::partial_sums, kAgain,
-                                  Rail::kPresent ? kAgain : kOnce);
-    if (rarely(block.call.note_pitch))
-      holders.collect(world, result.values, [&](u32) { return at<float>(world.region, world.values) + tips; });
-    if constexpr (Rail::kPresent) worker.settle();
-  }
-  tally_up(&world.counters->combine_nvlink, pulled);
+  const i64 tips = first_tip(world, stream, channel, index);
+  if (!list_node_terms(block, worker, holders, channel, position, tips)) return false;
+  Result result;
+  if constexpr (!Rail::kPresent)
+    result = result_of(block, worker, block.first_token(channel) + index);
+  else if (!await_node_slot(block, stream, source, channel, index, result))
+    return false;
+  out = result.row;
+  if (rarely(block.call.note_pitch))
+    holders.collect(world, result.values, [&](u32) { return at<float>(world.region, world.values) + tips; });
   return true;
 }
 
-// Sums the nodes' sums for each of this rank's tokens.
-__device__ __forceinline__ bool home_sum(const Block& block, Duty duty) {
+// The sum of the nodes' sums for one of this rank's tokens.
+__device__ __forceinline__ bool home_sum(const Block& block, Worker& worker, int channel, int index, char*& out) {
   const World& world = block.world;
   const Area returns{world.returns, world.returns_notes};
-  const int channel = duty.channel();
-  Worker worker(duty.worker());
-  u32 landed = 0;
-  for (int index; (index = draw(block, duty.team())) < block.tokens_in(channel);) {
-    reach(block, block.position(index));
-    const Holders holders(world, Route(block).owners(world.own_stream, channel, index),
-                          [&](u32 rank) { return world.node_of[rank]; });
-    bool ok = true;
-    worker.clear();
-    holders.for_each([&](bool has, int node, int) {
-      const bool far = has && node != world.node;
-      const int link = node - world.node - 1 + (node < world.node ? world.nodes : 0);
-      ok = ok &&
-           await_mark(block, Step::home_sum, Role::node_sum, channel, block.local(),
-                      block.position(index, world.rank), has && !far) &&
-           await_chunk(block, Side::home, node, far ? world.home_links[link].peer : 0, channel,
-                       index / world.chunk_tokens, far);
-      landed += __popc(__ballot_sync(kAllLanes, far));
-      worker.append(has, world.region + returns.row(block.call, rail_slot(world, node, channel, index)),
-                    kUnitWeight);
-    });
-    if (!ok) return false;
+  reach(block, block.position(index));
+  const Holders holders(world, Route(block).owners(world.own_stream, channel, index),
+                        [&](u32 rank) { return world.node_of[rank]; });
+  bool ok = true;
+  worker.clear();
+  holders.for_each([&](bool has, int node, int) {
+    const bool far = has && node != world.node;
+    const int link = node - world.node - 1 + (node < world.node ? world.nodes : 0);
+    ok = ok &&
+         await_mark(block, Step::home_sum, Role::node_sum, channel, block.local(),
+                    block.position(index, world.rank), has && !far) &&
+         await_chunk(block, Side::home, node, far ? world.home_links[link].peer : 0, channel,
+                     chunk_of(world, index), far);
+    count_lanes(world.counters->combine_rail, far && block.call.pitch);
+    worker.append(has, world.region + returns.row(block.call, rail_slot(world, node, channel, index)),
+                  kUnitWeight);
+  });
+  if (!ok) return false;
 
-    const Result result = result_of(block, worker, block.first_token(channel) + index);
-    sum_rows(worker, result.row, whole_row(block), Terms::rows, kAgain, kOnce);
-    if (rarely(block.call.note_pitch))
-      holders.collect(world, result.values, [&](u32 node) {
-        return at<float>(world.region, returns.note(block.call, rail_slot(world, node, channel, index)));
-      });
+  const Result result = result_of(block, worker, block.first_token(channel) + index);
+  out = result.row;
+  if (rarely(block.call.note_pitch))
+    holders.collect(world, result.values, [&](u32 node) {
+      return at<float>(world.region, returns.note(block.call, rail_slot(world, node, channel, index)));
+    });
+  return true;
+}
+
+// A worker of any of the three roles. They share this loop, and so one copy of the sum's code.
+__device__ __forceinline__ bool sum(const Block& block, Duty duty) {
+  const Role role = duty.role();
+  const Channel channel = Route(block).channel(duty.channel());
+  const bool last = role == (Rail::kPresent ? Role::home_sum : Role::node_sum);
+  const int jobs = last                     ? block.tokens_in(duty.channel())
+                   : role == Role::rank_sum ? channel.entries
+                                            : channel.longest * block.world.streams;
+  Worker worker(duty.worker());
+  KnownMarks credits;
+  for (int job; (job = draw(block, duty.team())) < jobs;) {
+    char* out = nullptr;
+    bool ok;
+    if (role == Role::rank_sum)
+      ok = rank_sum(block, worker, duty.channel(), channel.first_entry, job, credits, out);
+    else if (!Rail::kPresent || role == Role::node_sum)
+      ok = node_sum(block, worker, duty.channel(), job, out);
+    else
+      ok = home_sum(block, worker, duty.channel(), job, out);
+    if (!ok) return false;
+    if (!out) continue;
+    const Terms terms = role == Role::rank_sum ? Terms::expert_rows : Terms::partial_sums;
+    sum_rows(worker, out, whole_row(block), terms, last ? kOnce : kAgain);
+    if (!last) worker.settle();
   }
-  tally_up(&world.counters->combine_rail, block.call.pitch ? landed : 0);
   return true;
 }
 

@@ -16,16 +16,6 @@ __device__ __forceinline__ void list_expert_rows(const Block& block, Worker& wor
   });
 }
 
-// Writes the sum of the rows that `list_expert_rows` found. A lone, unweighted row is only copied.
-__device__ __forceinline__ void sum_expert_rows(Worker& worker, char* out, Span span) {
-  if (worker.count != 1 || worker.tag(0) != kUnitWeight)
-    return sum_rows(worker, out, span, Terms::rows, kOnce, kAgain);
-  const char* row = worker.row(0);
-  worker.clear();
-  worker.append(lane_id() == 0, out, 0);
-  worker.broadcast(row, span, kItemBytes, kOnce, kAgain);
-}
-
 // Writes the value of each slot that chose this rank to that slot of `values`.
 __device__ __forceinline__ void return_values(const Block& block, const HeldEntry& entry, float* values) {
   entry.for_each_slot(block.world, [&](int slot, int target) {

@@ -65,9 +65,9 @@ struct Queue {
 // Out of line, and with arguments that fit in registers, so that callers keep theirs.
 
 // NVSHMEM's own copy to a mapped peer waits for each load before it issues the next. This one keeps
-// 8 KB in flight.
+// 6 KB in flight.
 __device__ __noinline__ inline void copy(int4* to, const int4* from, u64 count) {
-  constexpr int kDepth = 16;
+  constexpr int kDepth = 12;
   for (u64 first = lane_id(); first < count; first += kDepth * kWarpSize) {
     int4 held[kDepth];
 #pragma unroll

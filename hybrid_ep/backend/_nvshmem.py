@@ -56,8 +56,6 @@ def link_nvshmem(spec: KernelSpec, install: Install) -> KernelSpec:
         defines=(*spec.defines, ("HEP_NVSHMEM_QUEUES", str(QUEUES))),
         include_dirs=(*spec.include_dirs, str(install.include)),
         archives=(*spec.archives, str(install.archive)),
-        # Separately compiled functions do not see the launch bounds of the kernels that call them.
-        flags=(*spec.flags, "-maxrregcount=128"),
         tag=f"{spec.tag} nvshmem {install.version}",
     )
 

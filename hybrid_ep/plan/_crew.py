@@ -3,15 +3,31 @@
 from enum import IntEnum
 from typing import NamedTuple
 
-WARPS = 16
-"""In a block. One more would leave each thread too few registers for a sum."""
 
-WORKERS = 15
-"""Warps of a block that have a slot of shared memory to move rows through."""
+
+class Geometry(NamedTuple):
+    """A block has `workers` warps, each with a slot of four tiles in shared memory, and one more."""
+
+    workers: int
+    tile_bytes: int
+
+    @property
+    def warps(self) -> int:
+        return self.workers + 1
+
+
+MOVING = Geometry(15, 3584)
+"""For dispatch, whose warps only wait for TMA: a slot takes a row of 7,168 BF16 values whole."""
+
+SUMMING = Geometry(23, 2048)
+"""For combine, where a warp holds a tile's sum in registers: smaller tiles allow more warps."""
 
 _STAGERS = 3
-_RANK_SUMMERS = 9
-_RANK_SUMMERS_IN_PLACE = 7
+_RANK_SUMMERS = 14
+_RANK_SUMMERS_PLAIN = 12
+_RANK_SUMMERS_IN_PLACE = 15
+_RANK_SUMMERS_PLAIN_IN_PLACE = 9
+_E, _N, _H, _S = 10, 6, 3, 2
 
 
 class Role(IntEnum):
@@ -45,25 +61,25 @@ Crew = tuple[tuple[Team, ...], ...]
 
 def dispatch_crew(sms: int, rails: bool) -> Crew:
     """Every block runs all of its channel's roles, since delivery alone would fill it."""
-    warps = {Role.HERALD: 1, Role.STAGE: _STAGERS, Role.DELIVER: WORKERS - _STAGERS}
+    warps = {Role.HERALD: 1, Role.STAGE: _STAGERS, Role.DELIVER: MOVING.workers - _STAGERS}
     if rails:
         warps |= {Role.STAGE: 2, Role.DELIVER: 8, Role.SEND: 3, Role.INVITE: 1, Role.RELAY: 1}
     return tuple(_teams(warps, channel) for channel in range(sms))
 
 
-def combine_crew(sms: int, rails: bool, in_place: bool) -> Crew:
+def combine_crew(sms: int, rails: bool, plain: bool, in_place: bool) -> Crew:
     """`in_place` says that lone rows are read from a zero-copy buffer, which spares the rank sum.
 
     Across nodes, blocks work in pairs on two channels: one sums this rank's experts, and the other
     is the forwarder. An odd block out does both.
     """
     if not rails:
-        summers = _RANK_SUMMERS_IN_PLACE if in_place else _RANK_SUMMERS
-        warps = {Role.HERALD: 1, Role.RANK_SUM: summers, Role.NODE_SUM: WORKERS - summers}
+        summers = ((_RANK_SUMMERS, _RANK_SUMMERS_IN_PLACE), (_RANK_SUMMERS_PLAIN, _RANK_SUMMERS_PLAIN_IN_PLACE))[plain][in_place]
+        warps = {Role.HERALD: 1, Role.RANK_SUM: summers, Role.NODE_SUM: SUMMING.workers - summers}
         return tuple(_teams(warps, channel) for channel in range(sms))
 
-    experts = {Role.RANK_SUM: 6}
-    forwarder = {Role.NODE_SUM: 4, Role.HOME_SUM: 1, Role.SEND: 2}
+    experts = {Role.RANK_SUM: _E}
+    forwarder = {Role.NODE_SUM: _N, Role.HOME_SUM: _H, Role.SEND: _S}
     inviter = {Role.INVITE: 1}
     herald = {Role.HERALD: 1}
     blocks = []

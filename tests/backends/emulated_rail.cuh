@@ -14,7 +14,7 @@ struct Rail {
 
   __device__ bool put(const Watch&, int peer, u64 to, u64 from, u64 bytes) const {
     dawdle(to);
-    copy_units<uint4>(region_of(peer) + to, region + static_cast<i64>(from), bytes);
+    copy_units<uint4, 4>(region_of(peer) + to, region + static_cast<i64>(from), bytes);
     return true;
   }
 

@@ -52,7 +52,7 @@ class TunedBackend(Backend):
         runtime, turn = self._runtime, call.turn
         queue = self._enter(turn, call.routing)
         buffer = runtime.buffers.holding(call.x, "dispatch")
-        words = Call(_WHOLE_CALL, turn.signature, crew=runtime.crews["dispatch"])
+        words = Call(_WHOLE_CALL, turn.signature, crew=runtime.dispatch_crew)
         if buffer and queue.streamed:
             words.origin = buffer.origin
         got = self._dispatcher.prepare(call, queue, words)
@@ -74,7 +74,7 @@ class TunedBackend(Backend):
         runtime, turn = self._runtime, call.turn
         queue = self._enter(turn, call.routing)
         buffer = runtime.buffers.holding(call.y, "combine")
-        crew = runtime.crews["combine_in_place" if buffer else "combine"]
+        crew = runtime.combine_crews[call.routing.spec.layout == "plain", buffer is not None]
         words = Call(_WHOLE_CALL, turn.signature, crew=crew)
         if buffer and queue.streamed:
             words.origin = buffer.origin

@@ -8,7 +8,7 @@ from hybrid_ep.backend._tuned._abi import Call
 from hybrid_ep.backend._tuned._lanes import LaneQueue
 from hybrid_ep.backend._tuned._routes import Route
 from hybrid_ep.backend._tuned._runtime import Runtime
-from hybrid_ep.plan import WORKERS, round_up
+from hybrid_ep.plan import MOVING, round_up
 
 _UNBOUNDED = 2**31 - 1
 
@@ -83,7 +83,7 @@ class Dispatcher:
         the route, unless room for the worst case would be too much for a handle to hold.
         """
         route = queue.new_route(words) if queue.sizes.worst_case_is_small else None
-        words.phases, words.lead = _abi.GREET | _abi.COUNT, WORKERS
+        words.phases, words.lead = _abi.GREET | _abi.COUNT, MOVING.workers
         words.rows = words.slab_rows = _UNBOUNDED
         words.ticket = self._runtime.report.new_ticket()
         queue.launch(queue.dispatch, words)

@@ -5,20 +5,16 @@ Shapes are arguments, not template parameters, so one build serves every model.
 
 from hybrid_ep.backend._tuned import _abi
 from hybrid_ep.jit import KernelSpec
-from hybrid_ep.plan import WARPS, Crew, Plan, combine_crew, dispatch_crew
+from hybrid_ep.plan import MOVING, SUMMING, Crew, Geometry, Plan
+
+_REGISTERS = 65536
 
 
-def crews(plan: Plan) -> dict[str, Crew]:
-    """The crew of each kind of streamed call."""
-    rails = len(plan.cluster.nodes) > 1
-    return {
-        "dispatch": dispatch_crew(plan.sms, rails),
-        "combine": combine_crew(plan.sms, rails, in_place=False),
-        "combine_in_place": combine_crew(plan.sms, rails, in_place=True),
-    }
+def geometry(family: str) -> Geometry:
+    return SUMMING if family.endswith("combine") else MOVING
 
 
-def encode(crew: Crew) -> list[int]:
+def encode(crew: Crew, family: str) -> list[int]:
     """The `Duty` (see csrc/core/crew.cuh) of each warp of each block."""
     duties = []
     for teams in crew:
@@ -29,7 +25,7 @@ def encode(crew: Crew) -> list[int]:
             for _ in range(warps):
                 block.append(role | first << 4 | workers << 9 | channel << 16)
                 workers += role.moves_rows
-        duties += block + [0] * (WARPS - len(block))
+        duties += block + [0] * (geometry(family).warps - len(block))
     return duties
 
 
@@ -42,6 +38,8 @@ def kernel_spec(plan: Plan, family: str, arch: str) -> KernelSpec:
     """All but the transport's part."""
     defines = {
         "HEP_ITEM": plan.shape.dtype,
+        "HEP_WORKERS": geometry(family).workers,
+        "HEP_TILE_BYTES": geometry(family).tile_bytes,
         "HEP_BYPASS_SCOPE": plan.tuning.bypass_scope,
         "HEP_NVLINK_SCOPE": plan.tuning.nvlink_scope,
         "HEP_RAIL_SCOPE": plan.tuning.rail_scope,
@@ -50,4 +48,6 @@ def kernel_spec(plan: Plan, family: str, arch: str) -> KernelSpec:
         "HEP_CALL_WORDS": len(_abi.CALL_FIELDS),
     }
     pairs = tuple((name, str(value)) for name, value in defines.items())
-    return KernelSpec(f"kernels/{family}.cu", arch, pairs)
+    # Launch bounds do not reach functions that are compiled apart, as they are for a device link.
+    registers = _REGISTERS // (32 * geometry(family).warps) // 8 * 8
+    return KernelSpec(f"kernels/{family}.cu", arch, pairs, flags=(f"-maxrregcount={registers}",))

@@ -1,6 +1,7 @@
 """What a tuned backend holds from construction to close, and whether it still works."""
 
 from contextlib import ExitStack
+from itertools import product
 
 import torch
 
@@ -16,7 +17,7 @@ from hybrid_ep.backend._tuned._routes import placement_table
 from hybrid_ep.backend._tuned._transport import Transport
 from hybrid_ep.backend._tuned._worlds import Worlds
 from hybrid_ep.jit import Module
-from hybrid_ep.plan import WARPS, Placement
+from hybrid_ep.plan import Crew, Placement, combine_crew, dispatch_crew
 
 _HOST_GRACE = 5.0
 """Seconds that the host waits past the timeout, so that the kernel's better report comes first."""
@@ -50,9 +51,11 @@ class Runtime:
         self._first_epoch = int(self.worlds.epochs[0, 0])
         self.buffers = Buffers(context, gpu, transport, self.worlds)
         on_close(lambda: self.buffers.close(self._healthy))
-        self.crews = {
-            name: self.worlds.table(_kernels.encode(crew), torch.int32).data_ptr()
-            for name, crew in _kernels.crews(plan).items()
+        rails = len(plan.cluster.nodes) > 1
+        self.dispatch_crew = self._crew(dispatch_crew(plan.sms, rails), "dispatch")
+        self.combine_crews = {
+            (plain, in_place): self._crew(combine_crew(plan.sms, rails, plain, in_place), "combine")
+            for plain, in_place in product((False, True), repeat=2)
         }
         self.streamed = self._queue(modules, self.worlds.streamed, streamed=True)
         self.decode = [self._queue(modules, world, streamed=False) for world in self.worlds.decode]
@@ -78,11 +81,14 @@ class Runtime:
                 raise ConfigError(f"rank {rank} cannot build the kernels: {theirs}")
         return dict(zip(families, modules, strict=True))
 
+    def _crew(self, crew: Crew, family: str) -> int:
+        return self.worlds.table(_kernels.encode(crew, family), torch.int32).data_ptr()
+
     def _queue(self, modules: dict[str, Module], world: _abi.World, streamed: bool) -> LaneQueue:
         plan = self._context.plan
         prefix, blocks = ("", plan.sms) if streamed else ("decode_", plan.tuning.decode_sms)
         kernels = [
-            modules[family].launcher(family, blocks, 32 * WARPS, _abi.SHARED_BYTES, world)
+            modules[family].launcher(family, blocks, 32 * _kernels.geometry(family).warps, _abi.SHARED_BYTES, world)
             for family in (f"{prefix}dispatch", f"{prefix}combine")
         ]
         return LaneQueue(self._gpu, kernels, world, blocks, streamed)

@@ -12,6 +12,8 @@ inline u32 shared_address(const void* pointer) {
   return emulator::shared_offset(pointer, 0, 1, "shared_address");
 }
 
+inline bool elect() { return __shfl_sync(kAllLanes, 0, 0) == lane_id(); }
+
 using emulator::now_ns;
 
 inline void pause() { emulator::poll(); }
