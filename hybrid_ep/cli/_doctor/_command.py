@@ -20,7 +20,7 @@ _RANKS = "hybrid_ep.cli._doctor._ranks"
 def doctor(
     file: Annotated[
         str | None,
-        typer.Argument(metavar="[FILE]", help="A cluster file, or a shipped one's name."),
+        typer.Argument(metavar="FILE", help="A cluster file, or a shipped one's name."),
     ] = None,
     backend: Annotated[
         list[str] | None,
