@@ -1,5 +1,8 @@
 """DeepEP's `Buffer`: its settings, and its normal mode."""
 
+# Otherwise every call would evaluate the annotations of its inner functions.
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 

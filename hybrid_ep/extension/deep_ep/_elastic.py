@@ -1,5 +1,8 @@
 """DeepEP's `ElasticBuffer`, and its later name `EPBuffer`."""
 
+# Otherwise every call would evaluate the annotations of its inner functions.
+from __future__ import annotations
+
 from typing import Any
 
 import torch

@@ -1,5 +1,8 @@
 """DeepEP's `HybridEPBuffer`."""
 
+# Otherwise every call would evaluate the annotations of its inner functions.
+from __future__ import annotations
+
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 

@@ -1,5 +1,8 @@
 """The low-latency mode of DeepEP's `Buffer`."""
 
+# Otherwise every call would evaluate the annotations of its inner functions.
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
