@@ -19,6 +19,7 @@ def pytest_addoption(parser):
     )
     parser.addoption("--examples", type=int, default=12, help="for property-based tests with ranks")
     parser.addoption("--cycles", type=int, default=4, help="executors to create and close in a row")
+    parser.addoption("--rounds", type=int, default=16, help="of dispatch and combine in the soak")
 
 
 def pytest_configure(config):
