@@ -9,7 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hybrid_ep._errors import ConfigError
 from hybrid_ep.backend._interface import Context
+from hybrid_ep.backend._torch import _nccl
 
 SLICE = timedelta(milliseconds=100)
 """How long one wait blocks inside torch, where Python cannot see Ctrl-C."""
@@ -24,28 +26,22 @@ class LinkDown(Exception):
 
 
 class Link:
-    """Gloo, and for GPU tensors NCCL too, unless ranks share a GPU, which NCCL refuses.
+    """Gloo, and for GPU tensors NCCL too where it accepts the ranks. Else they pass the host.
 
     The groups are built straight on the store, so ranks outside the executor take no part.
     """
 
     def __init__(self, context: Context) -> None:
-        peers, device = context.peers, context.device
+        peers = context.peers
         self._timeout = context.timeout
         self._work: Any = None
-        gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
-        gpus = peers.gather(gpu, "the set-up of the torch backend")
         # Our own deadline comes first: NCCL's would end the process.
         patience = timedelta(seconds=2 * context.timeout + 10)
+        self._nccl = _nccl.private_group(context, patience)
         store = dist.PrefixStore("gloo", peers.store)
         self._gloo: Any = dist.ProcessGroupGloo(store, peers.rank, peers.size, patience)
-        self._nccl: Any = None
-        if None not in gpus and len(set(gpus)) == peers.size and dist.is_nccl_available():
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = patience
-            options.global_ranks_in_group = list(peers.global_ranks)
-            store = dist.PrefixStore("nccl", peers.store)
-            self._nccl = dist.ProcessGroupNCCL(store, peers.rank, peers.size, options)
+        if self._nccl is not None:
+            self._connect(context)
 
     def exchange(
         self,
@@ -59,13 +55,12 @@ class Link:
         on_gpu = outgoing.is_cuda and self._nccl is not None
         staged = outgoing.is_cuda and not on_gpu
         landing = torch.empty_like(incoming, device="cpu") if staged else incoming
-        width = outgoing.shape[1] * outgoing.element_size()
         try:
             self._work = (self._nccl if on_gpu else self._gloo).alltoall_base(
-                _bytes(landing),
-                _bytes(outgoing.cpu() if staged else outgoing),
-                [rows * width for rows in receives],
-                [rows * width for rows in sends],
+                landing,
+                outgoing.cpu() if staged else outgoing,
+                receives,
+                sends,
                 dist.AllToAllOptions(),
             )
         except dist.DistError as error:
@@ -85,6 +80,18 @@ class Link:
         if nccl is not None:
             nccl.abort()
 
+    def _connect(self, context: Context) -> None:
+        """NCCL connects two ranks on first use, with no deadline: do it while all are here."""
+        ones = [1] * context.peers.size
+        said, heard = torch.zeros((2, len(ones), 1), dtype=torch.int32, device=context.device)
+        try:
+            self.exchange(said, ones, heard, ones, "set-up")
+        except LinkDown as down:
+            self.close()
+            raise ConfigError(
+                f"NCCL could not connect the ranks ({down.__cause__}): NCCL_DEBUG=WARN shows why"
+            ) from down.__cause__
+
     def _wait(self, on_gpu: bool) -> None:
         """No local names the work: an error's traceback would then keep its connections open."""
         deadline = time.monotonic() + self._timeout
@@ -98,10 +105,6 @@ class Link:
                     self._work.wait(SLICE)
         self._work.wait()
         self._work = None
-
-
-def _bytes(table: torch.Tensor) -> torch.Tensor:
-    return table.as_strided((table.numel(),), (1,)).view(torch.uint8)
 
 
 def _hold(group: Any, work: Any) -> None:

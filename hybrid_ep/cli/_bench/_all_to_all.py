@@ -1,6 +1,5 @@
 """The baseline, which is what people write without a library: sort, all-to-all, gather."""
 
-import ctypes
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -8,6 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from hybrid_ep.backend._torch._nccl import SHARING_VARIABLE, SHARING_VERSION, loaded_version
 from hybrid_ep.cli._bench import _reference as reference
 from hybrid_ep.cli._bench._cases import Case
 from hybrid_ep.cli._bench._crew import Skip
@@ -15,20 +15,20 @@ from hybrid_ep.cli._bench._inputs import Inputs
 from hybrid_ep.cli._bench._reference import Trial
 from hybrid_ep.cli._world import World
 
-_SHARING_NCCL = 23000
-
 
 def native_group(world: World, timeout: float) -> dist.ProcessGroup:
     """A new group of all ranks that moves their device's tensors. Raises `Skip` if none can."""
     if world.shared_gpu:
-        version = _nccl_version()
-        if version < _SHARING_NCCL:
+        version = loaded_version()
+        if not version:
+            raise Skip("ranks share a GPU, and torch has loaded no libnccl.so.2 that allows it")
+        if version < SHARING_VERSION:
             raise Skip(
                 f"NCCL {version // 10000}.{version // 100 % 100} refuses ranks that share a GPU: "
                 "it takes 2.30 or later"
             )
-        if os.environ.setdefault("NCCL_MULTI_RANK_GPU_ENABLE", "1") != "1":
-            raise Skip("ranks share a GPU, which takes NCCL_MULTI_RANK_GPU_ENABLE=1")
+        if os.environ.setdefault(SHARING_VARIABLE, "1") != "1":
+            raise Skip(f"ranks share a GPU, which takes {SHARING_VARIABLE}=1")
         os.environ.setdefault("NCCL_MAX_CTAS", str(world.sms()))
     backend = "nccl" if world.on_gpu else "gloo"
     return dist.new_group(backend=backend, timeout=timedelta(seconds=timeout))
@@ -96,13 +96,3 @@ def _combine(y: torch.Tensor, route: _Route, group: dist.ProcessGroup) -> torch.
 
 def _inverse(order: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
-
-
-def _nccl_version() -> int:
-    """That of the library which is loaded: torch reports the one that it was built with."""
-    version = ctypes.c_int()
-    try:
-        ctypes.CDLL("libnccl.so.2").ncclGetVersion(ctypes.byref(version))
-    except OSError:
-        raise Skip("ranks share a GPU, and there is no libnccl.so.2 that might allow it") from None
-    return version.value
