@@ -175,8 +175,8 @@ class TorchBackend(Backend):
             spec=call.spec,
             tokens=len(ids),
             rows=arrangement.rows,
-            counts=arrangement.counts.int(),
-            host_counts=arrangement.counts.tolist() if call.spec.max_rows is None else None,
+            counts=torch.tensor(arrangement.counts, dtype=torch.int32, device=ids.device),
+            host_counts=list(arrangement.counts) if call.spec.max_rows is None else None,
             offsets=arrangement.offsets,
             topk_ids=arrangement.topk_ids,
             rows_needed=torch.tensor(arrangement.needed, dtype=torch.int32, device=ids.device),
@@ -241,10 +241,10 @@ class TorchBackend(Backend):
 
     def _bad_id(self, ids: torch.Tensor) -> InputError | None:
         experts = self._shape.num_experts
-        bad = ((ids < -1) | (ids >= experts)).nonzero()
-        if not len(bad):
+        allowed = ids.clamp(-1, experts - 1)
+        if torch.equal(ids, allowed):
             return None
-        token, slot = bad[0].tolist()
+        token, slot = (ids != allowed).nonzero()[0].tolist()
         return InputError(
             f"rank {self._rank}, token {token}: expert id {int(ids[token, slot])} is out of range; "
             f"use 0 to {experts - 1}, or -1 for no expert"
@@ -269,5 +269,5 @@ class TorchBackend(Backend):
     def _count_demand(self, spec: RouteSpec, arrangement: Arrangement) -> None:
         self._moved["dispatch"]["dropped_rows"] += arrangement.dropped
         experts = spec.placement.experts[self._rank]
-        for expert, rows in zip(experts, arrangement.demand.tolist(), strict=True):
+        for expert, rows in zip(experts, arrangement.demand, strict=True):
             self._expert_rows[expert] += rows

@@ -17,16 +17,18 @@ class Hop:
     Its first two parts are what this rank picked, and its last two what arrived.
     """
 
-    def __init__(self, stage: str, rank: int, wanted: torch.Tensor, receives: list[int]) -> None:
+    def __init__(
+        self, stage: str, rank: int, wanted: torch.Tensor, sends: list[int], receives: list[int]
+    ) -> None:
         self._stage = stage
         self.held = wanted.shape[1]
-        self.sends, self.receives = wanted.sum(1).tolist(), list(receives)
+        self.sends, self.receives = list(sends), list(receives)
         staying, self.sends[rank], self.receives[rank] = self.sends[rank], 0, 0
         self._leaving = sum(self.sends)
         self._size = self._leaving + staying + sum(self.receives)
         self._parts = [sum(self.sends[:rank]), staying, sum(self.sends[rank:])]
-        self._by_rank = wanted.nonzero()[:, 1].contiguous()
-        lower, own, higher = self._by_rank.split(self._parts)
+        self._by_rank = wanted.nonzero(as_tuple=True)[1]
+        lower, own, higher = self._by_rank.split_with_sizes(self._parts)
         self.picks = torch.cat([lower, higher, own])
 
     @cached_property
@@ -35,7 +37,7 @@ class Hop:
         below, staying, above = self._parts
         places = torch.arange(len(self.picks), device=self.picks.device)
         lower, higher, own = places.split([below, above, staying])
-        return Summation(self._by_rank, torch.cat([lower, own, higher]), self.held)
+        return Summation(self._by_rank.contiguous(), torch.cat([lower, own, higher]), self.held)
 
     def forward(self, link: Link, held: torch.Tensor) -> torch.Tensor:
         """The rows that arrive: this rank's own, then those of the others by rank."""

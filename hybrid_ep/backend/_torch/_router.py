@@ -57,14 +57,16 @@ class Router:
         self._first = self._to_owners
         if self.forwards:
             self._first = wanted_by(ids, self._tables.forwarder, cluster.ranks)
+        self._sends = self._first.sum(1).tolist()
 
     def counts(self) -> list[tuple[int, int]]:
         """For each rank: the tokens that it gets in the first hop, and those that end there."""
-        return list(zip(self._first.sum(1).tolist(), self._to_owners.sum(1).tolist(), strict=True))
+        ending = self._to_owners.sum(1).tolist() if self.forwards else self._sends
+        return list(zip(self._sends, ending, strict=True))
 
     def first_hop(self, heard: list[list[int]]) -> Hop:
         stage = "nvlink" if len(self._cluster.nodes) == 1 else "rail"
-        return Hop(stage, self._rank, self._first, [first for first, _ in heard])
+        return Hop(stage, self._rank, self._first, self._sends, [first for first, _ in heard])
 
     def second_hop(self, heard: list[list[int]], ids: torch.Tensor) -> Hop:
         """The hop inside the node, for the tokens with `ids` that this rank forwards."""
@@ -72,7 +74,7 @@ class Router:
         for forwarder, (_, tokens) in zip(self._forwarders(), heard, strict=True):
             receives[forwarder] += tokens
         wanted = wanted_by(ids, self._tables.owner_in_node, self._cluster.ranks)
-        return Hop("nvlink", self._rank, wanted, receives)
+        return Hop("nvlink", self._rank, wanted, wanted.sum(1).tolist(), receives)
 
     def arrange(self, heard: list[list[int]], ids: torch.Tensor) -> Arrangement:
         """Places the tokens with `ids` that ended here."""
@@ -85,7 +87,9 @@ class Router:
                 return sender != self._rank, sender, source != sender, source
 
             sources = sorted(range(len(heard)), key=arrival)
-            runs = dict(zip(sources, order.split([heard[s][1] for s in sources]), strict=True))
+            runs = dict(
+                zip(sources, order.split_with_sizes([heard[s][1] for s in sources]), strict=True)
+            )
             order = torch.cat([runs[source] for source in range(len(heard))])
         experts = len(self._spec.placement.experts[self._rank])
         return Arrangement(self._spec, self._tables.local[ids], order, experts)

@@ -1,5 +1,8 @@
 """Sums of rows in a fixed order, so that their bits are the same on every device and run."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 import torch
 
 
@@ -9,20 +12,23 @@ def block_rows(rows: torch.Tensor) -> int:
     return max(1, elements // rows.shape[1])
 
 
-class Summation:
-    """Adds row `rows[i]` to sum number `targets[i]`, for ascending `i`, into `size` sums.
+class _Block(NamedTuple):
+    """Some sums. `terms` numbers their `rows` from zero, and `starts` has each sum's first term."""
 
-    The sums are taken longest first, so that the n-th terms of a block are one dense addition.
-    """
+    targets: slice
+    rows: torch.Tensor
+    terms: torch.Tensor
+    starts: torch.Tensor
+
+
+class Summation:
+    """Adds row `rows[i]` to sum number `targets[i]`, for ascending `i`, into `size` sums."""
 
     def __init__(self, targets: torch.Tensor, rows: torch.Tensor, size: int) -> None:
-        lengths = torch.bincount(targets, minlength=size)
-        starts = lengths.cumsum(0) - lengths
-        lengths, self._order = lengths.sort(descending=True, stable=True)
-        starts = starts[self._order]
-        rows = rows[targets.argsort(stable=True)]
-        longer = size - torch.bincount(lengths).cumsum(0)[:-1]
-        self._terms = [rows[starts[:count] + n] for n, count in enumerate(longer.tolist())]
+        targets, order = targets.sort(stable=True)
+        self._rows = rows.index_select(0, order)
+        self._starts = torch.searchsorted(targets, torch.arange(size + 1, device=rows.device))
+        self._blocks: list[_Block] = []
 
     def __call__(
         self,
@@ -31,31 +37,26 @@ class Summation:
         weights: torch.Tensor | None = None,
         bias: torch.Tensor | None = None,
     ) -> None:
-        """Sums in float32 from zero, adds `bias` last, and rounds to the dtype of `source`."""
-        size, width = len(self._order), source.shape[1]
-        step = max(1, min(size, block_rows(source)))
-        narrow = source.new_empty((step, width))
-        sums, wide = source.new_empty((2, step, width), dtype=torch.float32)
-        blocks = [rows.split(step) for rows in self._terms]
-        scales = None if weights is None else [weights[r, None].split(step) for r in self._terms]
-        for block, targets in enumerate(self._order.split(step)):
-            sums.zero_()
-            for n, terms in enumerate(blocks):
-                if block >= len(terms):
-                    break
-                count = terms[block].shape[0]
-                total, term = _head(sums, count), _head(wide, count)
-                term.copy_(torch.index_select(source, 0, terms[block], out=_head(narrow, count)))
-                if scales is not None:
-                    term.mul_(scales[n][block])
-                total.add_(term)
-            count = targets.shape[0]
-            total = _head(sums, count)
+        """Sums in float32 from zero, adds `bias` last, and rounds to the dtype of `out`."""
+        self._blocks = self._blocks or list(self._cut(block_rows(source)))
+        for targets, rows, terms, starts in self._blocks:
+            values = source.index_select(0, rows).float()
+            if weights is not None:
+                values.mul_(weights.index_select(0, rows)[:, None])
+            # A bag is added row after row, where `sum` and `index_add_` choose their own order.
+            # It would fuse the weights, and not round to nearest even, so it is left neither.
+            sums = torch.embedding_bag(values, terms, starts)[0]
             if bias is not None:
-                total.add_(bias.index_select(0, targets))
-            out.index_copy_(0, targets, _head(narrow, count).copy_(total))
+                sums.add_(bias[targets])
+            out[targets].copy_(sums)
 
-
-def _head(block: torch.Tensor, count: int) -> torch.Tensor:
-    """Its first rows. Most blocks are full, and slicing costs as much as a small addition."""
-    return block if count == block.shape[0] else block[:count]
+    def _cut(self, length: int) -> Iterator[_Block]:
+        """Blocks of whole sums, with `length` terms on average."""
+        bounds = self._starts.tolist()
+        size = len(bounds) - 1
+        step = max(1, length * size // max(size, bounds[-1], 1))
+        for first in range(0, size, step):
+            targets = slice(first, min(first + step, size))
+            rows = self._rows[bounds[first] : bounds[targets.stop]]
+            terms = torch.arange(rows.shape[0], device=rows.device)
+            yield _Block(targets, rows, terms, self._starts[targets] - bounds[first])
