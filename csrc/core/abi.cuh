@@ -40,23 +40,23 @@ struct Report {
 struct World {
   alignas(8) int rank, ranks, node, nodes, first_rank, node_size;
   alignas(8) int hidden, experts, top_k;
-  alignas(8) int channel_tokens;        // A channel's capacity.
+  alignas(8) int channel_tokens;  // A channel's capacity.
   alignas(8) int own_mailbox;
-  alignas(8) int streams, own_stream;   // The sources that this rank forwards for, itself included.
-  alignas(8) int rings;                 // The most rail rings that any rank has on one side.
+  alignas(8) int streams, own_stream;  // The sources that this rank forwards for, itself included.
+  alignas(8) int rings;                // The most rail rings that any rank has on one side.
   alignas(8) int chunk_tokens, rail_depth, nvlink_depth, stage_ahead;
   alignas(8) int rank_bits, position_bits;
   u64 timeout_ns;
 
   char* region;
-  char* const* regions;  // [node_size]
-  char* const* origins;  // [origin][node_size]: the outboxes, then the zero-copy buffers.
-  const Source* sources;       // [ranks]
-  const int* node_of;          // [ranks]
-  const Link* home_links;      // [nodes - 1], to this rank's forwarders.
-  const Link* forward_links;   // [streams - 1], to the sources that it forwards for.
+  char* const* regions;       // [node_size]
+  char* const* buffers;       // [number][node_size]: the zero-copy buffers. Number 0 is null.
+  const Source* sources;      // [ranks]
+  const int* node_of;         // [ranks]
+  const Link* home_links;     // [nodes - 1], to this rank's forwarders.
+  const Link* forward_links;  // [streams - 1], to the sources that it forwards for.
   const void* rail_state;
-  u64* epochs;                 // [channel]
+  u64* epochs;  // [channel]
   u64* first_failure;
   Counters* counters;
   u64* expert_rows;  // [experts]
@@ -65,8 +65,7 @@ struct World {
   u64* said;         // Host memory, [ranks]: who said what in a call that was skipped.
   u64* host_counts;  // Host memory, [experts].
 
-  // Offsets in every rank's region. Those up to `inbox_notes` move by `parity_bytes` in odd calls,
-  // except a streamed call's outbox and inbox.
+  // Offsets in every rank's region. plan/_memory.py says which move by `parity_bytes` in odd calls.
   i64 parity_bytes;
   i64 hello, greeted, greetings;
   i64 outbox, outbox_notes, inbox, inbox_notes;
@@ -86,10 +85,10 @@ struct Call {
   alignas(8) int phases;
   u64 signature;
   u64 ticket;
-  const u32* crew;  // [block][warp]
+  const u32* crew;                    // [block][warp]
   alignas(8) int tokens, run_tokens;  // On this rank, and in each channel but the last ones.
-  alignas(8) int lead;    // Tokens of each channel that are staged while the host waits for counts.
-  alignas(8) int origin;  // Where peers read this rank's rows: a row of `World::origins`.
+  alignas(8) int lead;   // Tokens of each channel that are staged while the host waits for counts.
+  alignas(8) int lends;  // The number of the zero-copy buffer that holds `x`, if peers may read it.
 
   // The routing.
   int* route;

@@ -16,16 +16,24 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxTopK = 64;
 constexpr int kMaxNodeSize = 256;
 
+// What a summing warp has to do.
+struct Shift {
+  u32 duty;
+  int jobs, first_entry;
+};
+
 struct Shared {
   char slots[kWorkers][kSlotBytes];  // Routing uses these as scratch, before any row moves.
   u64 barriers[kWorkers][kTiles];
   char* rows[kWorkers][kMaxTopK + 1];
   u32 tags[kWorkers][kMaxTopK + 1];
   char* regions[kMaxNodeSize];
-  char* origins[kMaxNodeSize];
+  char* lent[kMaxNodeSize];  // The zero-copy buffer that each rank lends in this call, or null.
   u32 positions[kWarpSize];  // By warp.
   u32 tickets[kWarpSize];    // By team.
   u32 subtotals[kWarpSize];  // By warp, for sums across the block.
+  Shift shifts[kWarps];
+  u64 epoch;
   u32 first_bad_pair, longest;
 };
 
@@ -45,29 +53,30 @@ struct Block {
       : world(world),
         call(call),
         shared(block_shared()),
-        watch{&world.report->alarm, world.first_failure, world.timeout_ns, 0} {}
+        watch{&world.report->alarm, world.first_failure, world.timeout_ns} {}
 
   // Sets up shared memory, and counts the call if this launch begins it. False once broken.
   __device__ bool open() {
     const bool begins = call.phases & kGreet;
-    watch.call = world.epochs[blockIdx.x] + begins;
+    const u64 epoch = world.epochs[blockIdx.x] + begins;
     const bool broken = ptx::load_relaxed(world.first_failure);
     const int thread = threadIdx.x;
     if (thread < world.node_size) shared.regions[thread] = world.regions[thread];
     if (thread < kWorkers * kTiles) ptx::barrier_init(&shared.barriers[0][0] + thread);
     if (thread < kWarpSize) shared.positions[thread] = shared.tickets[thread] = 0;
     if (thread == 0) {
+      shared.epoch = epoch;
       shared.first_bad_pair = ~0u;
       shared.longest = 0;
     }
     ptx::fence_async_shared();
     if (__syncthreads_or(broken)) return false;
-    if (begins && thread == 0) world.epochs[blockIdx.x] = watch.call;
+    if (begins && thread == 0) world.epochs[blockIdx.x] = epoch;
     return true;
   }
 
   // The number of this call. It lives on the device, so that a replayed graph moves it on too.
-  __device__ u64 epoch() const { return watch.call; }
+  __device__ u64 epoch() const { return shared.epoch; }
 
   // Consecutive calls alternate between two copies of what a peer may write one call early.
   __device__ i64 parity() const { return (epoch() & 1) * world.parity_bytes; }
@@ -96,6 +105,13 @@ struct Block {
 };
 
 constexpr int kScratchWords = kWorkers * kSlotBytes / 4;
+
+// Acquires a word that `writer` sets.
+__device__ __forceinline__ u64 load_signal(const Block& block, const u64* word, int writer) {
+  static_assert(kNvlink == kRail, "one load serves both");
+  return writer == block.world.rank ? ptx::load_acquire<kBypass>(word)
+                                    : ptx::load_acquire<kNvlink>(word);
+}
 
 // Where rows and their notes lie in a region.
 struct Area {

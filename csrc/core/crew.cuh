@@ -45,24 +45,40 @@ __device__ __forceinline__ i64 mark_offset(const Block& block, Role role, int ch
   return block.world.marks + (team * block.world.node_size + local) * 8;
 }
 
-// Waits until rank `local`'s team has done all its jobs up to `position`, for each lane that `wants`.
-// That lane's `seen` becomes the mark.
-__device__ __forceinline__ bool await_mark(const Block& block, Step step, Role role, int channel,
-                                           int local, u32 position, bool wants, u32& seen) {
-  const u64* word = at<u64>(block.world.region, mark_offset(block, role, channel, local));
+// What a lane waits for: that a word of this rank's region holds a stamp above `position`.
+struct Awaited {
+  i64 offset;
+  u32 position;
+  int peer;  // Who writes it.
+};
+
+// The warp waits for what each lane `wants`. Whatever a lane has acquired by then, all may touch,
+// by TMA too. `seen` becomes the position in the lane's word.
+__device__ __forceinline__ bool await_stamp(const Block& block, Step step, Awaited awaited,
+                                            bool wants, u32& seen) {
+  const u64* word = at<u64>(block.world.region, awaited.offset);
   const u64 zero = stamp(block, 0), finished = stamp(block, kFinished) - zero;
-  const bool bypass = local == block.local();
-  return acquire(block, step, wants, block.world.first_rank + local, [&] {
-    const u64 mark = (bypass ? ptx::load_acquire<kBypass>(word) : ptx::load_acquire<kNvlink>(word)) - zero;
-    seen = mark <= finished ? mark : 0;
-    return seen > position;
+  const bool ok = block.watch.until<Callers::whole_warp>(step, awaited.peer, [&] {
+    if (!wants) return true;
+    const u64 position = load_signal(block, word, awaited.peer) - zero;
+    seen = position <= finished ? position : 0;
+    return seen > awaited.position;
   });
+  __syncwarp();
+  ptx::fence_async_global();
+  return ok;
 }
 
-__device__ __forceinline__ bool await_mark(const Block& block, Step step, Role role, int channel,
-                                           int local, u32 position, bool wants = true) {
+__device__ __forceinline__ bool await_stamp(const Block& block, Step step, Awaited awaited,
+                                            bool wants = true) {
   u32 seen;
-  return await_mark(block, step, role, channel, local, position, wants, seen);
+  return await_stamp(block, step, awaited, wants, seen);
+}
+
+// That rank `local`'s team has done all its jobs up to `position`.
+__device__ __forceinline__ Awaited mark(const Block& block, Role role, int channel, int local,
+                                        u32 position) {
+  return {mark_offset(block, role, channel, local), position, block.world.first_rank + local};
 }
 
 // The marks of one role and channel as a warp last saw them, which spares most jobs a trip to
@@ -70,22 +86,26 @@ __device__ __forceinline__ bool await_mark(const Block& block, Step step, Role r
 struct KnownMarks {
   u32 seen = 0;
 
-  __device__ bool await(const Block& block, Step step, Role role, int channel, int local, u32 position) {
+  __device__ bool await(const Block& block, Step step, Role role, int channel, int local,
+                        u32 position) {
     const bool mine = lane_id() == local;
     if (__any_sync(kAllLanes, mine && seen > position)) return true;
-    u32 mark = 0;
-    const bool ok = await_mark(block, step, role, channel, local, position, true, mark);
-    if (mine) seen = mark;
+    u32 latest = 0;
+    const bool ok =
+        await_stamp(block, step, mark(block, role, channel, local, position), true, latest);
+    if (mine) seen = latest;
     return ok;
   }
 };
 
-// Waits for that of every rank in the node.
+// Waits for a mark of every rank in the node.
 __device__ __forceinline__ bool await_node(const Block& block, Step step, Role role, int channel,
                                            u32 position) {
   const int ranks = block.world.node_size;
-  ROLLED for (int local = lane_id(); local - lane_id() < ranks; local += kWarpSize)
-    if (!await_mark(block, step, role, channel, local, position, local < ranks)) return false;
+  ROLLED for (int local = lane_id(); local - lane_id() < ranks;
+              local +=
+              kWarpSize) if (!await_stamp(block, step, mark(block, role, channel, local, position),
+                                          local < ranks)) return false;
   return true;
 }
 
@@ -108,14 +128,15 @@ __device__ __forceinline__ void retire(const Block& block, bool ok) {
 }
 
 // Lane w speaks for the team that starts at warp w. `teams` has a bit for each such lane.
-__device__ __forceinline__ void publish_to_node(const Block& block, u32 teams, i64 offset, u64 word) {
+__device__ __forceinline__ void publish_to_node(const Block& block, u32 teams, i64 offset,
+                                                u64 word) {
   ptx::fence<kNvlink>();
   ROLLED for (; teams; teams &= teams - 1) {
     const int team = __ffs(teams) - 1;
     const i64 their_offset = __shfl_sync(kAllLanes, offset, team);
     const u64 their_word = __shfl_sync(kAllLanes, word, team);
-    ROLLED for (int local = lane_id(); local < block.world.node_size; local += kWarpSize)
-      if (local != block.local())
+    ROLLED for (int local = lane_id(); local < block.world.node_size;
+                local += kWarpSize) if (local != block.local())
         ptx::store_relaxed(at<u64>(block.shared.regions[local], their_offset), their_word);
   }
 }
@@ -134,19 +155,20 @@ __device__ __forceinline__ bool herald(const Block& block) {
     const u32 position = marked ? ptx::load_acquire_block(&block.shared.positions[lane_id()]) : 0;
     __syncwarp();
     if (__any_sync(kAllLanes, position == kFailed)) return false;
-    u32 mark = 0;
+    u32 reached = 0;
     ROLLED for (u32 teams = speakers; teams; teams &= teams - 1) {
       const int team = __ffs(teams) - 1;
       const u32 least =
           __reduce_min_sync(kAllLanes, marked && duty.team() == team ? position : kFinished);
-      if (lane_id() == team) mark = least;
+      if (lane_id() == team) reached = least;
     }
-    const bool moved = mark > published;
-    published = max(published, mark);
+    const bool moved = reached > published;
+    published = max(published, reached);
     // The bypass: this GPU's own readers need no system-wide fence.
-    if (moved) ptx::store_release<kBypass>(at<u64>(block.world.region, offset), stamp(block, mark));
+    if (moved)
+      ptx::store_release<kBypass>(at<u64>(block.world.region, offset), stamp(block, reached));
     if (const u32 teams = __ballot_sync(kAllLanes, moved && for_node))
-      publish_to_node(block, teams, offset, stamp(block, mark));
+      publish_to_node(block, teams, offset, stamp(block, reached));
     else
       ptx::pause();
   }
@@ -155,7 +177,7 @@ __device__ __forceinline__ bool herald(const Block& block) {
 
 // Holds the kernel until the node has read a zero-copy buffer, which its owner may then refill.
 __device__ __forceinline__ void drain(const Block& block, Role readers) {
-  if (block.call.origin)
+  if (block.call.lends)
     await_node(block, Step::drain, readers, blockIdx.x, block.position(block.world.channel_tokens));
 }
 

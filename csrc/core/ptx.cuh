@@ -14,10 +14,12 @@ __device__ __forceinline__ u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
-// True on one lane of a whole warp. The compiler issues a bulk copy under it with no loop over lanes.
+// True on one lane of a whole warp. The compiler issues a bulk copy under it with no loop over
+// lanes.
 __device__ __forceinline__ bool elect() {
   u32 elected;
-  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
   return elected;
 }
 
@@ -105,7 +107,8 @@ __device__ __forceinline__ void barrier_expect(u64* barrier, u32 bytes) {
 __device__ __forceinline__ bool barrier_test(u64* barrier, u32 parity) {
   u32 done;
   asm volatile(
-      "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+      "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; "
+      "}"
       : "=r"(done)
       : "r"(shared_address(barrier)), "r"(parity)
       : "memory");
@@ -131,9 +134,11 @@ __device__ __forceinline__ void bulk_load(void* shared, const void* global, u32 
       : "memory");
 }
 
-__device__ __forceinline__ void bulk_store(void* global, const void* shared, u32 bytes, u64 policy) {
+__device__ __forceinline__ void bulk_store(void* global, const void* shared, u32 bytes,
+                                           u64 policy) {
   asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(global),
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
+          global),
       "r"(shared_address(shared)), "r"(bytes), "l"(policy)
       : "memory");
 }

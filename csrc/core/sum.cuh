@@ -53,9 +53,8 @@ struct TileSum {
 // The last tile holds a finished sum while it is stored. The others take turns to load.
 constexpr int kSumTile = kTiles - 1;
 
-__device__ __forceinline__ void sum_tiles(Worker& worker, char* out, int begin, int end, Terms terms,
-                                          Use target) {
-  const Use sources = terms == Terms::expert_rows ? kOnce : kAgain;
+__device__ __forceinline__ void sum_tiles(Worker& worker, char* out, int begin, int end,
+                                          Terms terms, Use sources) {
   int fetch_offset = worker.count ? begin : end, fetch_term = 0;
   const auto fetch_next = [&](int tile) {
     if (fetch_offset >= end) return;
@@ -85,20 +84,20 @@ __device__ __forceinline__ void sum_tiles(Worker& worker, char* out, int begin, 
     ptx::bulk_wait_read();
     __syncwarp();
     sum.write(worker.tile(kSumTile));
-    worker.store(kSumTile, out + offset, min(kTileBytes, end - offset),
-                 target);
+    worker.store(kSumTile, out + offset, min(kTileBytes, end - offset), kAgain);
   }
 }
 
 // Starts to store the sum of the list at `out`, or zeros if it is empty. Each tag is its row's
 // weight. The rows are free on return. An expert's lone, unweighted row is only copied.
-__device__ __forceinline__ void sum_rows(Worker& worker, char* out, Span span, Terms terms, Use target) {
+__device__ __forceinline__ void sum_rows(Worker& worker, char* out, Span span, Terms terms,
+                                         Use sources) {
   const int begin = span.begin * kItemBytes, end = span.end * kItemBytes;
   if (terms == Terms::expert_rows && worker.count == 1 && worker.tag(0) == kUnitWeight)
-    worker.load(worker.row(0), begin, end, kOnce,
-                [&](int offset, int bytes) { worker.store(0, out + offset, bytes, target); });
+    worker.load(worker.row(0), begin, end, sources,
+                [&](int offset, int bytes) { worker.store(0, out + offset, bytes, kAgain); });
   else
-    sum_tiles(worker, out, begin, end, terms, target);
+    sum_tiles(worker, out, begin, end, terms, sources);
 }
 
 }  // namespace hep

@@ -21,7 +21,9 @@ __device__ __forceinline__ int warp_id() { return threadIdx.x / kWarpSize; }
 // All of an SM's roles share one small instruction cache, and a miss costs as much as a load from
 // memory. So loops stay rolled unless they gain from it, and rare branches lie out of the way.
 #define ROLLED _Pragma("unroll 1")
-__device__ __forceinline__ bool rarely(bool condition) { return __builtin_expect(condition, false); }
+__device__ __forceinline__ bool rarely(bool condition) {
+  return __builtin_expect(condition, false);
+}
 
 // The bits of the lanes below this one.
 __device__ __forceinline__ u32 lanes_below() { return (1u << lane_id()) - 1; }

@@ -11,7 +11,7 @@ enum class Fault : u64 { none, timeout, transport, skipped, overflow };
 
 // Pinned host memory. The kernel writes `fault` last, and the host clears it.
 struct FaultRecord {
-  u64 fault, step, call, peer, detail, extra;
+  u64 fault, step, peer, detail, extra;
 };
 
 struct Alarm {
@@ -21,11 +21,13 @@ struct Alarm {
 
 enum class Callers { any, whole_warp };
 
+constexpr int kUnknownPeer = -1;
+
 struct Watch {
   Alarm* alarm;
-  u64* first_failure;  // Device memory: set once broken. Elects the thread that fills in the record.
+  u64*
+      first_failure;  // Device memory: set once broken. Elects the thread that fills in the record.
   u64 timeout_ns;
-  u64 call;
 
   // Polls `ready` until it holds. Returns false, never trapping, after the deadline or an abort.
   // Each caller may have a condition of its own. A whole warp stays together, and gets one answer.
@@ -48,7 +50,7 @@ struct Watch {
   // Breaks the executor. Only the first failure is recorded.
   __device__ __forceinline__ void fail(Fault fault, Step step, int peer, u64 detail = 0) const {
     if (atomicExch(first_failure, 1ull) != 0) return;
-    alarm->fatal = {0, static_cast<u64>(step), call, static_cast<u64>(peer), detail, 0};
+    alarm->fatal = {0, static_cast<u64>(step), static_cast<u64>(peer), detail, 0};
     ptx::store_release<Scope::sys>(&alarm->fatal.fault, static_cast<u64>(fault));
     ptx::store_release<Scope::sys>(&alarm->abort, 1);
   }

@@ -34,17 +34,21 @@ __device__ __forceinline__ void copy_units(char* to, const char* from, int bytes
 
 // A warp's copy of bytes that TMA cannot take, since it needs multiples of 16.
 __device__ __forceinline__ void copy_ragged(char* to, const char* from, int bytes) {
-  if ((reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes) % 2 == 0)
-    copy_units<u16, 4>(to, from, bytes);
+  const u64 bits = reinterpret_cast<u64>(to) | reinterpret_cast<u64>(from) | bytes;
+  if (bits % 4 == 0)
+    copy_units<u32, 8>(to, from, bytes);
+  else if (bits % 2 == 0)
+    copy_units<u16, 8>(to, from, bytes);
   else
-    copy_units<u8, 1>(to, from, bytes);
+    copy_units<u8, 4>(to, from, bytes);
 }
 
 // Whether this call is done with some bytes once it has touched them. It guides the L2 cache.
 enum Use : bool { kAgain = false, kOnce = true };
 
+// Only a build for rows that are not whole 16-byte vectors checks. For others the host aligns all.
 __device__ __forceinline__ bool is_ragged(const char* address, int bytes) {
-  return (reinterpret_cast<u64>(address) | bytes) % 16 != 0;
+  return HEP_RAGGED && (reinterpret_cast<u64>(address) | bytes) % 16 != 0;
 }
 
 // All lanes call every method together.
@@ -87,7 +91,7 @@ struct Worker {
 
   // Starts to load `bytes` into the slot, from the start of tile `first` on.
   __device__ void fetch(int first, const char* from, int bytes, Use use) const {
-    if (rarely(is_ragged(from, bytes))) {
+    if (is_ragged(from, bytes)) {
       copy_ragged(tile(first), from, bytes);
       if (ptx::elect()) ptx::barrier_expect(barrier(first), 0);
     } else if (ptx::elect()) {
@@ -116,13 +120,15 @@ struct Worker {
   __device__ void scatter(int offset, int bytes, Use use) const {
     ptx::fence_async_shared();
     __syncwarp();
-    ROLLED for (int place = 0; place < count; ++place) issue_store(0, row(place) + offset, bytes, use);
+    ROLLED for (int place = 0; place < count; ++place)
+        issue_store(0, row(place) + offset, bytes, use);
     ptx::bulk_commit();
   }
 
   // Loads part of a row, a slot at a time, and calls `loaded(offset, bytes)` for each.
   template <class Loaded>
-  __device__ __forceinline__ void load(const char* from, int begin, int end, Use use, Loaded loaded) {
+  __device__ __forceinline__ void load(const char* from, int begin, int end, Use use,
+                                       Loaded loaded) {
     ROLLED for (int offset = begin; offset < end; offset += kSlotBytes) {
       const int bytes = min(kSlotBytes, end - offset);
       reclaim();
@@ -149,19 +155,9 @@ struct Worker {
   __device__ u64* barrier(int tile) const { return &block_shared().barriers[number][tile]; }
 
   __device__ void issue_store(int first, char* to, int bytes, Use use) const {
-    if (rarely(is_ragged(to, bytes))) return copy_ragged(to, tile(first), bytes);
+    if (is_ragged(to, bytes)) return copy_ragged(to, tile(first), bytes);
     if (ptx::elect()) ptx::bulk_store(to, tile(first), bytes, ptx::cache_policy(use));
   }
 };
-
-// A warp waits until `ready` holds on each lane that `wants` it to. What any lane has acquired by
-// then, all may touch, by TMA too.
-template <class Ready>
-__device__ __forceinline__ bool acquire(const Block& block, Step step, bool wants, int peer, Ready ready) {
-  const bool ok = block.watch.until<Callers::whole_warp>(step, peer, [&] { return !wants || ready(); });
-  __syncwarp();
-  ptx::fence_async_global();
-  return ok;
-}
 
 }  // namespace hep

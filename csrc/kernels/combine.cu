@@ -13,7 +13,8 @@ __device__ __forceinline__ bool send_home(const Block& block, Duty duty) {
 
 __device__ __forceinline__ bool invite_forwarders(const Block& block, Duty duty) {
   return invite(block, duty, Side::home, [&](u32 position) {
-    return await_mark(block, Step::home_sum, Role::home_sum, duty.channel(), block.local(), position);
+    return await_stamp(block, Step::home_sum,
+                       mark(block, Role::home_sum, duty.channel(), block.local(), position));
   });
 }
 

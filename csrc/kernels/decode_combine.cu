@@ -4,13 +4,26 @@
 
 namespace hep {
 
-// Sums each entry's rows into its home's slot, or into the outbox if its home is on another node.
+// Where rank `local` of the node keeps the tip that `sender` gave about its token `index`.
+__device__ __forceinline__ Tip& tip_at(const Block& block, int local, int sender, int index) {
+  Tip* tips = at<Tip>(block.shared.regions[local], block.world.tips + block.parity());
+  return tips[push_slot(block, sender, index)];
+}
+
+// Sums each entry's rows into its home's slot. Only a home in this node gets a tip, and may read a
+// row in place. For the others the sum goes into the outbox.
 __device__ __forceinline__ void push_sums(const Block& block, Worker& worker, Channel channel) {
+  const World& world = block.world;
   for_each_share(block, kSending, channel.entries, [&](int job, Span span) {
     const HeldEntry entry(Route(block), channel.first_entry + job);
-    const Slot slot = outgoing_slot(block, entry.mailbox, entry.mailbox, block.index_at(entry.position));
+    const int home = entry.mailbox, index = block.index_at(entry.position);
+    const Slot slot = outgoing_slot(block, home, home, index);
     list_expert_rows(block, worker, entry);
-    sum_rows(worker, slot.row, span, Terms::expert_rows, kAgain);
+    const bool near = !Rail::kPresent || block.in_node(home);
+    const Tip tip = tip_for(block, worker, home == world.rank, 0);
+    if (near && lane_id() == 0) tip_at(block, home - world.first_rank, world.rank, index) = tip;
+    if (!near || tip.place == Tip::kSummed)
+      sum_rows(worker, slot.row, span, Terms::expert_rows, kOnce);
     if (block.call.note_pitch && span.begin == 0)
       return_values(block, entry, reinterpret_cast<float*>(slot.note));
   });
@@ -21,7 +34,8 @@ __device__ __forceinline__ bool put_sums(const Block& block, Channel channel, in
   ROLLED for (int base = 0; base < channel.entries; base += kWarpSize) {
     const bool real = base + lane_id() < channel.entries;
     const Entry entry = *Route(block).entry(channel.first_entry + (real ? base + lane_id() : 0));
-    ROLLED for (u32 due = __ballot_sync(kAllLanes, real && entry.mailbox == rank); due; due &= due - 1) {
+    ROLLED for (u32 due = __ballot_sync(kAllLanes, real && entry.mailbox == rank); due;
+                due &= due - 1) {
       const int index = block.index_at(__shfl_sync(kAllLanes, entry.position, __ffs(due) - 1));
       if (!put_shelved(block, rank, rank, index, 1)) return false;
     }
@@ -33,20 +47,42 @@ __device__ __forceinline__ void sum_landed(const Block& block, Worker& worker) {
   const World& world = block.world;
   Counters& counters = *block.world.counters;
   for_each_share(block, kReceiving, block.tokens_in(blockIdx.x), [&](int index, Span span) {
-    const Holders holders(world, Route(block).owners(0, blockIdx.x, index), [](u32 rank) { return rank; });
+    const Holders holders(world, Route(block).owners(0, blockIdx.x, index),
+                          [](u32 rank) { return rank; });
     worker.clear();
     holders.for_each([&](bool has, int rank, int) {
-      worker.append(has, landed_slot(block, rank, index).row, kUnitWeight);
-      count_arrivals(block, counters.combine_nvlink, counters.combine_rail, has && span.begin == 0, rank);
+      Tip tip{has ? Tip::kSummed : Tip::kNone, kUnitWeight, 0};
+      if (has && (!Rail::kPresent || block.in_node(rank)))
+        tip = tip_at(block, block.local(), rank, index);
+      const char* row = tip.place == Tip::kInPlace
+                            ? expert_rows_of(block, rank - world.first_rank) + tip.offset
+                            : landed_slot(block, rank, index).row;
+      worker.append(tip.place != Tip::kNone, row, tip.weight);
+      count_arrivals(block, counters.combine_nvlink, counters.combine_rail,
+                     tip.place != Tip::kNone && span.begin == 0, rank);
     });
     const Result result = result_of(block, worker, block.first_token(blockIdx.x) + index);
-    sum_rows(worker, result.row, span, Terms::partial_sums, kAgain);
+    sum_rows(worker, result.row, span, Terms::partial_sums, kOnce);
     if (block.call.note_pitch && span.begin == 0)
       holders.collect(world, result.values, [&](u32 rank) {
         return reinterpret_cast<const float*>(landed_slot(block, rank, index).note);
       });
   });
   worker.reclaim();
+}
+
+// Tells the ranks that lent a buffer that this block has read it. A rank that lent one then waits
+// for that from its node, so that its caller may refill it. The whole block calls it.
+__device__ __forceinline__ void return_buffers(const Block& block) {
+  const World& world = block.world;
+  const int local = threadIdx.x;
+  __syncthreads();
+  if (local >= world.node_size || local == block.local()) return;
+  if (block.shared.lent[local])
+    set_flag(block, local, flag_offset(block, world.hello, block.local(), blockIdx.x));
+  if (block.call.lends)
+    await_flag(block, flag_offset(block, world.hello, local, blockIdx.x), world.first_rank + local,
+               false);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
@@ -62,7 +98,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     greet_everyone(block, [&](int rank) { return put_sums(block, channel, rank); });
   }
   if (!(call.phases & kMove) || !await_everyone(block)) return;
-  if (all_agree(block) && works) sum_landed(block, worker);
+  if (!all_agree(block)) return;
+  if (works) sum_landed(block, worker);
+  return_buffers(block);
 }
 
 }  // namespace hep

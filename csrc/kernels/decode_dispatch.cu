@@ -30,8 +30,11 @@ __device__ __forceinline__ bool put_tokens(const Block& block, int rank) {
   ROLLED for (int base = 0; base < tokens; base += kWarpSize) {
     const int index = base + lane_id();
     const bool wanted =
-        index < tokens && slots_within(block.world, Route(block).owners(0, blockIdx.x, index), rank, rank + 1);
-    const auto put = [&](int first, int count) { return put_shelved(block, rank, 0, base + first, count); };
+        index < tokens &&
+        slots_within(block.world, Route(block).owners(0, blockIdx.x, index), rank, rank + 1);
+    const auto put = [&](int first, int count) {
+      return put_shelved(block, rank, 0, base + first, count);
+    };
     if (!for_each_run(__ballot_sync(kAllLanes, wanted), put)) return false;
   }
   return true;
@@ -44,8 +47,9 @@ __device__ __forceinline__ void deliver_landed(const Block& block, Worker& worke
   for_each_share(block, kReceiving, channel.entries, [&](int job, Span span) {
     const HeldEntry entry(route, channel.first_entry + job);
     const Slot slot = landed_slot(block, entry.mailbox, block.index_at(entry.position));
-    deliver_entry(block, worker, entry, slot.row, slot.note, span, kAgain);
-    count_arrivals(block, counters.dispatch_nvlink, counters.dispatch_rail, lane_id() == 0 && span.begin == 0, entry.mailbox);
+    deliver_entry(block, worker, entry, slot.row, slot.note, span, kOnce, kAgain);
+    count_arrivals(block, counters.dispatch_nvlink, counters.dispatch_rail,
+                   lane_id() == 0 && span.begin == 0, entry.mailbox);
   });
   worker.reclaim();
 }
@@ -53,18 +57,18 @@ __device__ __forceinline__ void deliver_landed(const Block& block, Worker& worke
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     decode_dispatch(const __grid_constant__ World world, const __grid_constant__ Call call) {
   Block block(world, call);
-  if (!block.open()) return;
+  const bool alive = block.open();
   const bool works = warp_id() < kWorkers;
   Worker worker(warp_id());
 
-  if (call.phases & kGreet) {
+  if (alive && call.phases & kGreet) {
     if (call.routes) announce(block, Route(block).owners(0, blockIdx.x, 0));
     if (works) push_tokens(block, worker);
     greet_everyone(block, [&](int rank) { return put_tokens(block, rank); });
   }
-  if (!(call.phases & kMove) || !await_everyone(block)) return;
+  if (!(call.phases & kMove)) return;
 
-  const bool skipped = !all_agree(block);
+  const bool skipped = !alive || !await_everyone(block) || !all_agree(block);
   if (call.routes) receive_routing(block, skipped);
   if (works && !skipped) deliver_landed(block, worker);
   if (call.route) fill_gaps(block);

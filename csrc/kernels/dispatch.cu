@@ -11,14 +11,16 @@ namespace hep {
 
 __device__ __forceinline__ bool send_to_forwarders(const Block& block, Duty duty) {
   const World& world = block.world;
-  const Area from{block.shared.origins[block.local()] - world.region, world.outbox_notes};
+  const Area from{block.call.lends ? block.call.x - world.region : world.outbox,
+                  world.outbox_notes};
   const int first = block.first_token(duty.channel());
   if (!send(block, duty, Side::home, Role::stage, {world.inbox, world.inbox_notes}, from,
             [&](const Link&, int index) { return first + index; }))
     return false;
   // The caller may refill a zero-copy buffer as soon as this kernel ends.
-  ROLLED for (int link = 0; block.call.origin && link < world.nodes - 1; ++link)
-    if (!rail_of(block, duty.channel()).flush(block.watch, world.home_links[link].peer)) return false;
+  ROLLED for (int link = 0; block.call.lends && link < world.nodes - 1;
+              ++link) if (!rail_of(block, duty.channel())
+                               .flush(block.watch, world.home_links[link].peer)) return false;
   return true;
 }
 
@@ -44,19 +46,22 @@ __device__ __forceinline__ void move_rows(const Block& block) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     dispatch(const __grid_constant__ World world, const __grid_constant__ Call call) {
   Block block(world, call);
-  if (!block.open()) return;
-  if (call.phases & kGreet) {
+  bool alive = block.open();
+  if (alive && call.phases & kGreet) {
     if (call.routes) announce(block);
     write_heading(block);
-    if (!exchange_greetings(block)) return;
+    alive = exchange_greetings(block);
   }
-  const bool skipped = !all_agree(block);
+  // A broken executor's routing is empty too, since kernels that the caller has queued will read
+  // it.
+  const bool skipped = !alive || !all_agree(block);
   if (call.routes) receive_routing(block, skipped);
   if (call.phases & kCount) {
     if (!skipped) stage_lead(block);
     return;
   }
   if (call.route) fill_gaps(block);
+  if (!alive) void_ids(block);
   if (!skipped) move_rows(block);
 }
 

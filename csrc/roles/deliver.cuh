@@ -44,30 +44,30 @@ __device__ __forceinline__ void deliver_note(const Block& block, const Worker& w
                           ? pack_exponents(scales + 4 * word, call.scale_words - 4 * word)
                           : scales[word];
     ROLLED for (int target = 0; target < worker.count; ++target)
-      output_scale(call, worker.tag(target), word) = value;
+        output_scale(call, worker.tag(target), word) = value;
   }
 }
 
 // Returns whether any of the entry's rows fit in the output.
 __device__ __forceinline__ bool deliver_entry(const Block& block, Worker& worker,
                                               const HeldEntry& entry, const char* row,
-                                              const char* note, Span span, Use output) {
+                                              const char* note, Span span, Use source, Use output) {
   const Call& call = block.call;
   const i64 row_bytes = block.world.hidden * call.item_bytes;
   worker.clear();
   entry.for_each_row(block, [&](bool has, int target) {
     worker.append(has, call.out + target * row_bytes, target);
   });
-  if (worker.count == 0) return false;
-  worker.broadcast(row, span, call.item_bytes, kAgain, output);
+  if (worker.count == 0 || call.rows == 0) return false;
+  worker.broadcast(row, span, call.item_bytes, source, output);
   if (span.begin == 0) deliver_note(block, worker, entry, reinterpret_cast<const u32*>(note));
   return true;
 }
 
 template <class Unit>
 __device__ __forceinline__ void fill_across_grid(Unit* units, i64 count, Unit value) {
-  ROLLED for (i64 unit = blockIdx.x * kThreads + threadIdx.x; unit < count; unit += gridDim.x * kThreads)
-    units[unit] = value;
+  ROLLED for (i64 unit = blockIdx.x * kThreads + threadIdx.x; unit < count;
+              unit += gridDim.x * kThreads) units[unit] = value;
 }
 
 // Zeroes the rows and scales between experts. The blocks share each gap.
@@ -76,12 +76,14 @@ __device__ __forceinline__ void zero_padding(const Block& block, Gap gap) {
   const i64 row_bytes = block.world.hidden * call.item_bytes, rows = gap.end - gap.begin;
   char* first = call.out + gap.begin * row_bytes;
   if (row_bytes % 16 == 0)
-    fill_across_grid(reinterpret_cast<uint4*>(first), rows * row_bytes / 16, make_uint4(0, 0, 0, 0));
+    fill_across_grid(reinterpret_cast<uint4*>(first), rows * row_bytes / 16,
+                     make_uint4(0, 0, 0, 0));
   else
     fill_across_grid<char>(first, rows * row_bytes, 0);
   const u32 words = output_scale_words(call);
-  ROLLED for (u32 cell = blockIdx.x * kThreads + threadIdx.x; cell < rows * words; cell += gridDim.x * kThreads)
-    output_scale(call, gap.begin + cell / words, cell % words) = 0;
+  ROLLED for (u32 cell = blockIdx.x * kThreads + threadIdx.x; cell < rows * words;
+              cell += gridDim.x * kThreads)
+      output_scale(call, gap.begin + cell / words, cell % words) = 0;
 }
 
 // Fills in what no token writes. The whole grid calls it.
@@ -92,9 +94,11 @@ __device__ __forceinline__ void fill_gaps(const Block& block) {
   ROLLED for (int base = 0; base <= call.local_experts; base += kWarpSize) {
     Gap held = base + lane_id() <= call.local_experts ? gaps[base + lane_id()] : Gap{0, 0};
     held.end = min(held.end, call.rows);  // The route may be older than the output.
-    ROLLED for (u32 open = __ballot_sync(kAllLanes, held.begin < held.end); open; open &= open - 1) {
+    ROLLED for (u32 open = __ballot_sync(kAllLanes, held.begin < held.end); open;
+                open &= open - 1) {
       const int lane = __ffs(open) - 1;
-      const Gap gap{__shfl_sync(kAllLanes, held.begin, lane), __shfl_sync(kAllLanes, held.end, lane)};
+      const Gap gap{__shfl_sync(kAllLanes, held.begin, lane),
+                    __shfl_sync(kAllLanes, held.end, lane)};
       const i64 first = gap.begin * width, count = (gap.end - gap.begin) * width;
       if (call.weights_out) fill_across_grid(call.weights_out + first, count, 0.0f);
       if (call.topk_ids) fill_across_grid<i64>(call.topk_ids + first, count, -1);
@@ -102,6 +106,12 @@ __device__ __forceinline__ void fill_gaps(const Block& block) {
         zero_padding(block, gap);
     }
   }
+}
+
+// After a failure, a warp leaves no id unwritten, since the caller's queued kernels index by them.
+__device__ __forceinline__ void void_ids(const Block& block) {
+  const i64 ids = block.call.topk_ids ? static_cast<i64>(block.call.rows) * block.world.top_k : 0;
+  ROLLED for (i64 id = lane_id(); id < ids; id += kWarpSize) block.call.topk_ids[id] = -1;
 }
 
 // Pulls each entry from the outbox of its source, or from the inbox of its forwarder.
@@ -118,22 +128,29 @@ __device__ __forceinline__ bool deliver(const Block& block, Duty duty) {
     const HeldEntry entry(route, channel.first_entry + job);
     reach(block, entry.position);
     const bool staged = !Rail::kPresent || block.in_node(block.source_at(entry.position));
-    ok = staged ? outboxes.await(block, Step::deliver, Role::stage, duty.channel(), entry.via, entry.position)
-                : inboxes.await(block, Step::deliver, Role::relay, duty.channel(), entry.via, entry.position);
+    ok = staged ? outboxes.await(block, Step::deliver, Role::stage, duty.channel(), entry.via,
+                                 entry.position)
+                : inboxes.await(block, Step::deliver, Role::relay, duty.channel(), entry.via,
+                                entry.position);
     if (!ok) break;
 
     const char* region = block.shared.regions[entry.via];
-    const char* row = block.shared.origins[entry.via] + static_cast<i64>(entry.token) * call.pitch;
+    const char* lent = block.shared.lent[entry.via];
+    const char* row =
+        (lent ? lent : region + world.outbox) + static_cast<i64>(entry.token) * call.pitch;
     const char* note = region + Area{world.outbox, world.outbox_notes}.note(call, entry.token);
     if (!staged) {
       const Area inbox{world.inbox, world.inbox_notes};
-      const i64 slot = rail_slot(world, entry.mailbox, duty.channel(), block.index_at(entry.position));
+      const i64 slot =
+          rail_slot(world, entry.mailbox, duty.channel(), block.index_at(entry.position));
       row = region + inbox.row(call, slot);
       note = region + inbox.note(call, slot);
     }
-    const bool moved = deliver_entry(block, worker, entry, row, note, whole_row(block), kOnce);
+    const bool moved =
+        deliver_entry(block, worker, entry, row, note, whole_row(block), kAgain, kOnce);
     pulled += moved && call.pitch && entry.via != block.local();
   }
+  if (!ok) void_ids(block);
   count_rows(world.counters->dispatch_nvlink, pulled);
   return ok;
 }

@@ -45,7 +45,8 @@ __device__ __forceinline__ Slot outgoing_slot(const Block& block, int rank, int 
 }
 
 // A warp puts `count` rows of the outbox's `shelf`, from `index` on.
-__device__ __forceinline__ bool put_shelved(const Block& block, int rank, int shelf, int index, int count) {
+__device__ __forceinline__ bool put_shelved(const Block& block, int rank, int shelf, int index,
+                                            int count) {
   return put_rows(block, rail_of(block, blockIdx.x), rank, push_inbox(block),
                   push_slot(block, block.world.rank, index), push_outbox(block),
                   push_slot(block, shelf, index), count);
@@ -58,11 +59,13 @@ __device__ __forceinline__ void push_greeting(const Block& block, int rank) {
   const i64 greeting = greeting_offset(block, world.rank, blockIdx.x);
   if (rank != world.rank)
     for_each_part(block, rank, rank + 1, [&](int offset, int bytes) {
-      copy_units<uint4, 2>(block.shared.regions[local] + greeting + offset, world.region + greeting + offset, bytes);
+      copy_units<uint4, 2>(block.shared.regions[local] + greeting + offset,
+                           world.region + greeting + offset, bytes);
       return true;
     });
   __syncwarp();
-  if (lane_id() == 0) set_flag(block, local, flag_offset(block, world.greeted, world.rank, blockIdx.x));
+  if (lane_id() == 0)
+    set_flag(block, local, flag_offset(block, world.greeted, world.rank, blockIdx.x));
 }
 
 // Ends the sending half, once the block's stores have settled. For each rank of another node, one
@@ -105,7 +108,8 @@ __device__ __forceinline__ void for_each_share(const Block& block, Half half, in
 }
 
 // Counts the rows that the lanes have from `sender`, by the link that they crossed.
-__device__ __forceinline__ void count_arrivals(const Block& block, u64& nvlink, u64& rail, bool has, int sender) {
+__device__ __forceinline__ void count_arrivals(const Block& block, u64& nvlink, u64& rail, bool has,
+                                               int sender) {
   const bool crossed = has && block.call.pitch && sender != block.world.rank;
   count_lanes(nvlink, crossed && block.in_node(sender));
   if constexpr (Rail::kPresent) count_lanes(rail, crossed && !block.in_node(sender));

@@ -1,7 +1,7 @@
 // The rails, which work alike in both directions.
 //
-// A channel's tokens cross in chunks, into a ring of `rail_depth` chunks at the far end, each row to
-// the place that its index gives. The receiver invites a chunk once its place is free, and the
+// A channel's tokens cross in chunks, into a ring of `rail_depth` chunks at the far end, each row
+// to the place that its index gives. The receiver invites a chunk once its place is free, and the
 // sender signals it once it has landed. Both ends know the routing, so empty chunks cost nothing.
 #pragma once
 
@@ -24,23 +24,21 @@ __device__ __forceinline__ i64 rail_slot(const World& world, int ring, int chann
 }
 
 // The word in which the other end tells this `side` about a chunk: invited, or landed.
-__device__ __forceinline__ i64 chunk_flag(const World& world, Side side, int ring, int channel, u32 chunk) {
+__device__ __forceinline__ i64 chunk_flag(const World& world, Side side, int ring, int channel,
+                                          u32 chunk) {
   const i64 rail = (static_cast<i64>(side) * world.rings + ring) * gridDim.x + channel;
   return world.flags + (rail * world.rail_depth + chunk % world.rail_depth) * 8;
 }
 
-// Waits for that word, for each lane that `wants` it.
-__device__ __forceinline__ bool await_chunk(const Block& block, Side side, int ring, int peer,
-                                            int channel, int chunk, bool wants = true) {
-  const u64* word = at<u64>(block.world.region, chunk_flag(block.world, side, ring, channel, chunk));
-  const u64 expected = stamp(block, chunk + 1);
-  return acquire(block, Step::rail, wants, peer, [&] { return ptx::load_acquire<kRail>(word) == expected; });
+// That the other end has told of a chunk.
+__device__ __forceinline__ Awaited word_of(const World& world, Side side, int ring, int peer,
+                                           int channel, u32 chunk) {
+  return {chunk_flag(world, side, ring, channel, chunk), chunk, peer};
 }
 
 // The greeting has invited a ring's first chunks.
-__device__ __forceinline__ bool await_invitation(const Block& block, Side side, int ring, int peer,
-                                                 int channel, int chunk) {
-  return chunk < block.world.rail_depth || await_chunk(block, side, ring, peer, channel, chunk);
+__device__ __forceinline__ bool needs_invitation(const World& world, int chunk) {
+  return chunk >= world.rail_depth;
 }
 
 // Calls `put(first, count)` for each run of set bits.
@@ -59,8 +57,8 @@ __device__ __forceinline__ bool for_each_run(u32 bits, Put put) {
 __device__ __forceinline__ bool put_rows(const Block& block, const Rail& rail, int peer, Area to,
                                          i64 to_slot, Area from, i64 from_slot, i64 count) {
   const Call& call = block.call;
-  return (!call.pitch || rail.put(block.watch, peer, to.row(call, to_slot), from.row(call, from_slot),
-                                  count * call.pitch)) &&
+  return (!call.pitch || rail.put(block.watch, peer, to.row(call, to_slot),
+                                  from.row(call, from_slot), count * call.pitch)) &&
          (!call.note_pitch || rail.put(block.watch, peer, to.note(call, to_slot),
                                        from.note(call, from_slot), count * call.note_pitch));
 }
@@ -72,7 +70,10 @@ struct Rails {
   int channel, longest;
 
   __device__ Rails(const Block& block, Side side, int channel)
-      : block(block), side(side), channel(channel), longest(Route(block).channel(channel).longest) {}
+      : block(block),
+        side(side),
+        channel(channel),
+        longest(Route(block).channel(channel).longest) {}
 
   __device__ int chunks() const { return ceil_div(longest, block.world.chunk_tokens); }
 
@@ -95,7 +96,8 @@ struct Rails {
     u32 tokens = 0;
     ROLLED for (int token = 0; token < min(block.world.chunk_tokens, longest - first); ++token) {
       const u16* owners = Route(block).owners(link.stream, channel, first + token);
-      tokens |= u32{slots_within(block.world, owners, link.first_rank, link.end_rank) != 0} << token;
+      tokens |= u32{slots_within(block.world, owners, link.first_rank, link.end_rank) != 0}
+                << token;
     }
     return tokens;
   }
@@ -104,7 +106,8 @@ struct Rails {
   template <class Visit>
   __device__ __forceinline__ bool for_each_link(int chunk, Visit visit) const {
     ROLLED for (int base = 0; base < link_count(); base += kWarpSize) {
-      const u32 tokens = base + lane_id() < link_count() ? crossing(links()[base + lane_id()], chunk) : 0;
+      const u32 tokens =
+          base + lane_id() < link_count() ? crossing(links()[base + lane_id()], chunk) : 0;
       ROLLED for (u32 busy = __ballot_sync(kAllLanes, tokens != 0); busy; busy &= busy - 1) {
         const int lane = __ffs(busy) - 1;
         if (!visit(links()[base + lane], __shfl_sync(kAllLanes, tokens, lane))) return false;
@@ -115,25 +118,29 @@ struct Rails {
 
   __device__ bool signal(const Link& link, int chunk) const {
     const Side other = side == Side::home ? Side::forwarder : Side::home;
-    return rail_of(block, channel).signal(block.watch, link.peer,
-                                          chunk_flag(block.world, other, link.far, channel, chunk),
-                                          stamp(block, chunk + 1));
+    return rail_of(block, channel)
+        .signal(block.watch, link.peer, chunk_flag(block.world, other, link.far, channel, chunk),
+                stamp(block, chunk + 1));
   }
 };
 
 // Sends each chunk once this GPU's `producer` team has made it. `slot_of(link, index)` is a token's
 // place in `from`.
 template <class SlotOf>
-__device__ __forceinline__ bool send(const Block& block, Duty duty, Side side, Role producer, Area to,
-                                     Area from, SlotOf slot_of) {
+__device__ __forceinline__ bool send(const Block& block, Duty duty, Side side, Role producer,
+                                     Area to, Area from, SlotOf slot_of) {
   const Rails rails(block, side, duty.channel());
   const Rail rail = rail_of(block, duty.channel());
   for (int chunk; (chunk = draw(block, duty.team())) < rails.chunks();) {
     const int first = chunk * block.world.chunk_tokens;
     const bool sent = rails.for_each_link(chunk, [&](const Link& link, u32 tokens) {
-      const bool ready =
-          await_mark(block, Step::rail, producer, duty.channel(), block.local(), rails.last_position(chunk)) &&
-          await_invitation(block, side, link.near, link.peer, duty.channel(), chunk);
+      // One lane waits for the rows, and another for the invitation.
+      const Awaited awaited =
+          lane_id() == 0
+              ? mark(block, producer, duty.channel(), block.local(), rails.last_position(chunk))
+              : word_of(block.world, side, link.near, link.peer, duty.channel(), chunk);
+      const bool ready = await_stamp(block, Step::rail, awaited,
+                                     lane_id() <= needs_invitation(block.world, chunk));
       const auto put = [&](int token, int count) {
         return put_rows(block, rail, link.peer, to,
                         rail_slot(block.world, link.far, duty.channel(), first + token), from,
@@ -148,11 +155,13 @@ __device__ __forceinline__ bool send(const Block& block, Duty duty, Side side, R
 
 // Invites each chunk once `await_readers(position)` says that the one in its place has been read.
 template <class AwaitReaders>
-__device__ __forceinline__ bool invite(const Block& block, Duty duty, Side side, AwaitReaders await_readers) {
+__device__ __forceinline__ bool invite(const Block& block, Duty duty, Side side,
+                                       AwaitReaders await_readers) {
   const Rails rails(block, side, duty.channel());
   ROLLED for (int chunk = block.world.rail_depth; chunk < rails.chunks(); ++chunk) {
     if (!await_readers(rails.last_position(chunk - block.world.rail_depth))) return false;
-    if (!rails.for_each_link(chunk, [&](const Link& link, u32) { return rails.signal(link, chunk); }))
+    if (!rails.for_each_link(chunk,
+                             [&](const Link& link, u32) { return rails.signal(link, chunk); }))
       return false;
   }
   return true;
@@ -165,7 +174,9 @@ __device__ __forceinline__ bool relay(const Block& block, Duty duty) {
   ROLLED for (int chunk = 0; chunk < rails.chunks(); ++chunk) {
     const bool ok = rails.for_each_link(chunk, [&](const Link& link, u32 tokens) {
       landed += __popc(tokens);
-      return await_chunk(block, Side::forwarder, link.near, link.peer, duty.channel(), chunk);
+      return await_stamp(
+          block, Step::rail,
+          word_of(block.world, Side::forwarder, link.near, link.peer, duty.channel(), chunk));
     });
     if (!ok) return false;
     reach(block, rails.last_position(chunk) + 1);

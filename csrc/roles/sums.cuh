@@ -6,52 +6,44 @@
 
 namespace hep {
 
-// What a rank tells the forwarder about its partial sum for a token: where to read it.
-struct alignas(16) Tip {
-  enum Place : u32 { kNone, kRing, kInPlace } place;
-  u32 weight;
-  i64 offset;  // In the rank's region, or from the start of its experts' output.
-};
-
 // A token's first slot among a forwarder's tips, and among its values.
 __device__ __forceinline__ i64 first_tip(const World& world, int stream, int channel, int index) {
-  return ((static_cast<i64>(stream) * gridDim.x + channel) * world.channel_tokens + index) * world.top_k;
+  return ((static_cast<i64>(stream) * gridDim.x + channel) * world.channel_tokens + index) *
+         world.top_k;
 }
 
 // Each role's function takes job number `job`, waits for its terms and for room, and fills the
 // worker's list. It sets `out` if there is anything to sum, and returns false if a wait failed.
 
-// A rank's sum of an entry's rows goes into its ring, for the forwarder to pull. A lone row stays
-// where it is if the forwarder can reach it: when that is this rank, or it is in a zero-copy buffer.
-__device__ __forceinline__ bool rank_sum(const Block& block, Worker& worker, int channel, int first_entry,
-                                         int job, KnownMarks& credits, char*& out) {
+// A rank's sum of an entry's rows goes into its ring, for the forwarder to pull.
+__device__ __forceinline__ bool rank_sum(const Block& block, Worker& worker, int channel,
+                                         int first_entry, int job, KnownMarks& credits,
+                                         char*& out) {
   const World& world = block.world;
   const Call& call = block.call;
   const Route route(block);
-  const bool uses_ring = call.pitch && !(call.origin && call.layout == kPlain);
+  const bool uses_ring = call.pitch && !(call.lends && call.layout == kPlain);
   const bool wraps = uses_ring && job >= world.nvlink_depth;
   const Entry evicted = *route.entry(first_entry + job - (wraps ? world.nvlink_depth : 0));
   const HeldEntry entry(route, first_entry + job);
   reach(block, entry.position);
   list_expert_rows(block, worker, entry);
   // An entry waits for its place even if it leaves it empty, so the next need only wait for it.
-  if (wraps && !credits.await(block, Step::rank_sum, Role::node_sum, channel, evicted.via, evicted.position))
+  if (wraps &&
+      !credits.await(block, Step::rank_sum, Role::node_sum, channel, evicted.via, evicted.position))
     return false;
 
-  Tip tip{Tip::kNone, kUnitWeight, 0};
-  if (call.pitch && worker.count == 1 && (call.origin || entry.via == block.local())) {
-    tip = {Tip::kInPlace, worker.tag(0), worker.row(0) - call.x};
-  } else if (call.pitch && worker.count > 0) {
-    const i64 slot = channel * world.nvlink_depth + static_cast<u32>(job) % world.nvlink_depth;
-    tip = {Tip::kRing, kUnitWeight, world.ring + slot * call.pitch};
-    out = world.region + tip.offset;
-  }
+  const i64 place = channel * world.nvlink_depth + static_cast<u32>(job) % world.nvlink_depth;
+  const Tip tip =
+      tip_for(block, worker, entry.via == block.local(), world.ring + place * call.pitch);
+  if (tip.place == Tip::kSummed) out = world.region + tip.offset;
 
   char* forwarder = block.shared.regions[entry.via];
   const i64 tips = first_tip(world, entry.mailbox, channel, block.index_at(entry.position));
   const int slot = entry.first_slot();
   if (lane_id() == 0) at<Tip>(forwarder, world.tips)[tips + slot] = tip;
-  if (rarely(call.note_pitch)) return_values(block, entry, at<float>(forwarder, world.values) + tips);
+  if (rarely(call.note_pitch))
+    return_values(block, entry, at<float>(forwarder, world.values) + tips);
   return true;
 }
 
@@ -63,13 +55,14 @@ __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& work
   holders.for_each([&](bool has, u32 local, int slot) {
     Tip tip{Tip::kNone, 0, 0};
     const char* base = nullptr;
-    ok = ok && await_mark(block, Step::node_sum, Role::rank_sum, channel, local, position, has);
+    ok = ok && await_stamp(block, Step::node_sum,
+                           mark(block, Role::rank_sum, channel, local, position), has);
     if (has && ok) {
       tip = at<Tip>(block.world.region, block.world.tips)[tips + slot];
-      const char* in_place = local == block.local() ? block.call.x : block.shared.origins[local];
-      base = tip.place == Tip::kRing ? block.shared.regions[local] : in_place;
+      base = tip.place == Tip::kSummed ? block.shared.regions[local] : expert_rows_of(block, local);
     }
-    count_lanes(block.world.counters->combine_nvlink, tip.place != Tip::kNone && local != block.local());
+    count_lanes(block.world.counters->combine_nvlink,
+                tip.place != Tip::kNone && local != block.local());
     worker.append(tip.place != Tip::kNone, base + tip.offset, tip.weight);
   });
   return ok;
@@ -77,17 +70,21 @@ __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& work
 
 // Waits for room for a node's sum: in the ring that the rail sends from, or for this rank's own
 // tokens, by the bypass, in the ring that it would have landed in.
-__device__ __forceinline__ bool await_node_slot(const Block& block, int stream, int source, int channel,
-                                                int index, Result& slot) {
+__device__ __forceinline__ bool await_node_slot(const Block& block, int stream, int source,
+                                                int channel, int index, Result& slot) {
   const World& world = block.world;
   const bool own = stream == world.own_stream;
-  const Area area = own ? Area{world.returns, world.returns_notes} : Area{world.inbox, world.inbox_notes};
+  const Area area =
+      own ? Area{world.returns, world.returns_notes} : Area{world.inbox, world.inbox_notes};
   const i64 place = rail_slot(world, own ? world.node : stream, channel, index);
-  slot = {world.region + area.row(block.call, place), at<float>(world.region, area.note(block.call, place))};
+  slot = {world.region + area.row(block.call, place),
+          at<float>(world.region, area.note(block.call, place))};
   const int evicted = index - world.chunk_tokens * world.rail_depth;
-  if (!own)
-    return await_invitation(block, Side::forwarder, stream, source, channel, chunk_of(world, index));
-  return evicted < 0 || await_mark(block, Step::node_sum, Role::home_sum, channel, block.local(), block.position(evicted));
+  const int chunk = chunk_of(world, index);
+  const Awaited room =
+      own ? mark(block, Role::home_sum, channel, block.local(), block.position(evicted))
+          : word_of(world, Side::forwarder, stream, source, channel, chunk);
+  return !needs_invitation(world, chunk) || await_stamp(block, Step::node_sum, room);
 }
 
 // The source of a stream. The links start after this rank's own stream, and wrap round.
@@ -98,7 +95,8 @@ __device__ __forceinline__ int source_of(const World& world, int stream) {
 }
 
 // A node's sum for a token that this rank forwards. On one node that is the result.
-__device__ __forceinline__ bool node_sum(const Block& block, Worker& worker, int channel, u32 job, char*& out) {
+__device__ __forceinline__ bool node_sum(const Block& block, Worker& worker, int channel, u32 job,
+                                         char*& out) {
   const World& world = block.world;
   const u32 streams = Rail::kPresent ? world.streams : 1;
   const int index = job / streams, stream = job % streams;
@@ -119,12 +117,14 @@ __device__ __forceinline__ bool node_sum(const Block& block, Worker& worker, int
     return false;
   out = result.row;
   if (rarely(block.call.note_pitch))
-    holders.collect(world, result.values, [&](u32) { return at<float>(world.region, world.values) + tips; });
+    holders.collect(world, result.values,
+                    [&](u32) { return at<float>(world.region, world.values) + tips; });
   return true;
 }
 
 // The sum of the nodes' sums for one of this rank's tokens.
-__device__ __forceinline__ bool home_sum(const Block& block, Worker& worker, int channel, int index, char*& out) {
+__device__ __forceinline__ bool home_sum(const Block& block, Worker& worker, int channel, int index,
+                                         char*& out) {
   const World& world = block.world;
   const Area returns{world.returns, world.returns_notes};
   reach(block, block.position(index));
@@ -134,14 +134,14 @@ __device__ __forceinline__ bool home_sum(const Block& block, Worker& worker, int
   worker.clear();
   holders.for_each([&](bool has, int node, int) {
     const bool far = has && node != world.node;
-    const int link = node - world.node - 1 + (node < world.node ? world.nodes : 0);
-    ok = ok &&
-         await_mark(block, Step::home_sum, Role::node_sum, channel, block.local(),
-                    block.position(index, world.rank), has && !far) &&
-         await_chunk(block, Side::home, node, far ? world.home_links[link].peer : 0, channel,
-                     chunk_of(world, index), far);
+    const Awaited sum =
+        far ? word_of(world, Side::home, node, kUnknownPeer, channel, chunk_of(world, index))
+            : mark(block, Role::node_sum, channel, block.local(),
+                   block.position(index, world.rank));
+    ok = ok && await_stamp(block, Step::home_sum, sum, has);
     count_lanes(world.counters->combine_rail, far && block.call.pitch);
-    worker.append(has, world.region + returns.row(block.call, rail_slot(world, node, channel, index)),
+    worker.append(has,
+                  world.region + returns.row(block.call, rail_slot(world, node, channel, index)),
                   kUnitWeight);
   });
   if (!ok) return false;
@@ -150,37 +150,47 @@ __device__ __forceinline__ bool home_sum(const Block& block, Worker& worker, int
   out = result.row;
   if (rarely(block.call.note_pitch))
     holders.collect(world, result.values, [&](u32 node) {
-      return at<float>(world.region, returns.note(block.call, rail_slot(world, node, channel, index)));
+      return at<float>(world.region,
+                       returns.note(block.call, rail_slot(world, node, channel, index)));
     });
   return true;
 }
 
 // A worker of any of the three roles. They share this loop, and so one copy of the sum's code.
 __device__ __forceinline__ bool sum(const Block& block, Duty duty) {
-  const Role role = duty.role();
-  const Channel channel = Route(block).channel(duty.channel());
-  const bool last = role == (Rail::kPresent ? Role::home_sum : Role::node_sum);
-  const int jobs = last                     ? block.tokens_in(duty.channel())
-                   : role == Role::rank_sum ? channel.entries
-                                            : channel.longest * block.world.streams;
+  const auto is_last = [](Role role) {
+    return role == (Rail::kPresent ? Role::home_sum : Role::node_sum);
+  };
+  // Reading these again for each job keeps all that follows from them out of the sum's registers.
+  Shift& shift = block.shared.shifts[warp_id()];
+  if (lane_id() == 0) {
+    const Channel channel = Route(block).channel(duty.channel());
+    const int jobs = is_last(duty.role())            ? block.tokens_in(duty.channel())
+                     : duty.role() == Role::rank_sum ? channel.entries
+                                                     : channel.longest * block.world.streams;
+    shift = {duty.bits, jobs, channel.first_entry};
+  }
   Worker worker(duty.worker());
   KnownMarks credits;
-  for (int job; (job = draw(block, duty.team())) < jobs;) {
+  while (true) {
+    __syncwarp();
+    duty = {shift.duty};
+    const int job = draw(block, duty.team());
+    if (job >= shift.jobs) return true;
     char* out = nullptr;
     bool ok;
-    if (role == Role::rank_sum)
-      ok = rank_sum(block, worker, duty.channel(), channel.first_entry, job, credits, out);
-    else if (!Rail::kPresent || role == Role::node_sum)
+    if (duty.role() == Role::rank_sum)
+      ok = rank_sum(block, worker, duty.channel(), shift.first_entry, job, credits, out);
+    else if (!Rail::kPresent || duty.role() == Role::node_sum)
       ok = node_sum(block, worker, duty.channel(), job, out);
     else
       ok = home_sum(block, worker, duty.channel(), job, out);
     if (!ok) return false;
     if (!out) continue;
-    const Terms terms = role == Role::rank_sum ? Terms::expert_rows : Terms::partial_sums;
-    sum_rows(worker, out, whole_row(block), terms, last ? kOnce : kAgain);
-    if (!last) worker.settle();
+    const Terms terms = duty.role() == Role::rank_sum ? Terms::expert_rows : Terms::partial_sums;
+    sum_rows(worker, out, whole_row(block), terms, kAgain);
+    if (!is_last(duty.role())) worker.settle();
   }
-  return true;
 }
 
 }  // namespace hep

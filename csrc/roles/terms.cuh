@@ -7,7 +7,8 @@
 namespace hep {
 
 // Lists an entry's rows of the experts' output, in slot order, each tagged with its weight.
-__device__ __forceinline__ void list_expert_rows(const Block& block, Worker& worker, const HeldEntry& entry) {
+__device__ __forceinline__ void list_expert_rows(const Block& block, Worker& worker,
+                                                 const HeldEntry& entry) {
   const Call& call = block.call;
   worker.clear();
   entry.for_each_row(block, [&](bool has, int row) {
@@ -16,11 +17,36 @@ __device__ __forceinline__ void list_expert_rows(const Block& block, Worker& wor
   });
 }
 
+// What a rank tells the reader of its partial sum for a token: where to find it.
+struct alignas(16) Tip {
+  enum Place : u32 { kNone, kSummed, kInPlace } place;
+  u32 weight;
+  i64 offset;  // In a region if summed. In place, from the start of the experts' output.
+};
+
+// The tip for the rows that `list_expert_rows` found, whose sum would go to `offset`. A lone row
+// stays where it is if its reader can reach it: on this rank, or in a buffer that this rank lends.
+__device__ __forceinline__ Tip tip_for(const Block& block, const Worker& worker, bool read_here,
+                                       i64 offset) {
+  const Call& call = block.call;
+  if (!call.pitch || worker.count == 0) return {Tip::kNone, 0, 0};
+  if (worker.count == 1 && (read_here || call.lends))
+    return {Tip::kInPlace, worker.tag(0), worker.row(0) - call.x};
+  return {Tip::kSummed, kUnitWeight, offset};
+}
+
+// What the offset of a row in place counts from, for rank `local` of the node.
+__device__ __forceinline__ const char* expert_rows_of(const Block& block, int local) {
+  return local == block.local() ? block.call.x : block.shared.lent[local];
+}
+
 // Writes the value of each slot that chose this rank to that slot of `values`.
-__device__ __forceinline__ void return_values(const Block& block, const HeldEntry& entry, float* values) {
+__device__ __forceinline__ void return_values(const Block& block, const HeldEntry& entry,
+                                              float* values) {
   entry.for_each_slot(block.world, [&](int slot, int target) {
     if (target == kElsewhere) return;
-    values[slot] = target == kDropped ? 0.0f : block.call.values[entry.weight_index(block, slot, target)];
+    values[slot] =
+        target == kDropped ? 0.0f : block.call.values[entry.weight_index(block, slot, target)];
   });
 }
 

@@ -22,7 +22,8 @@ struct Histogram {
   // Whether this lane's slot is the first of its token to choose `owner`.
   __device__ bool first_choice(u32 token, u32 owner) const {
     const u32 twins = __match_any_sync(kAllLanes, token << 16 | owner);
-    const bool first = owner != kNobody && !(twins & lanes_below()) && last_token[owner] != token + 1;
+    const bool first =
+        owner != kNobody && !(twins & lanes_below()) && last_token[owner] != token + 1;
     __syncwarp();
     if (first) atomicMax(last_token + owner, token + 1);
     return first;
@@ -30,7 +31,8 @@ struct Histogram {
 };
 
 // Numbers the slots of tokens [begin, end) of the channel, as if no token came before them.
-__device__ __forceinline__ void number_slots(const Block& block, Histogram histogram, int begin, int end, u16* owners) {
+__device__ __forceinline__ void number_slots(const Block& block, Histogram histogram, int begin,
+                                             int end, u16* owners) {
   const World& world = block.world;
   const Placement placement(block);
   const Greeting greeting = own_greeting(block, blockIdx.x);
@@ -57,15 +59,18 @@ __device__ __forceinline__ void number_slots(const Block& block, Histogram histo
 }
 
 // Adds what the warps before this one counted.
-__device__ __forceinline__ void shift_ordinals(const Block& block, const u32* earlier, int begin, int end) {
+__device__ __forceinline__ void shift_ordinals(const Block& block, const u32* earlier, int begin,
+                                               int end) {
   const World& world = block.world;
   const Placement placement(block);
   const Greeting greeting = own_greeting(block, blockIdx.x);
-  ROLLED for (int pair = begin * world.top_k + lane_id(); pair < end * world.top_k; pair += kWarpSize) {
+  ROLLED for (int pair = begin * world.top_k + lane_id(); pair < end * world.top_k;
+              pair += kWarpSize) {
     u32 seat = greeting.seats(pair / world.top_k)[pair % world.top_k];
     const u32 ordinal = greeting.ordinals(0)[pair];
     if (seat == kNobody) continue;
-    if (block.call.layout == kPlain) seat = placement.first_seat[(placement.by_seat[seat] >> 16) + 1] - 1;
+    if (block.call.layout == kPlain)
+      seat = placement.first_seat[(placement.by_seat[seat] >> 16) + 1] - 1;
     greeting.ordinals(0)[pair] = ordinal + earlier[seat];
   }
 }
@@ -78,7 +83,8 @@ __device__ __forceinline__ void announce(const Block& block, u16* owners = nullp
   const int tokens = block.tokens_in(blockIdx.x);
   const int steps = ceil_div(tokens * slot_stride(world), kWarpSize);
   const int warps = max(1, min(min(kWarps, kScratchWords / words), steps));
-  ROLLED for (int word = threadIdx.x; word < warps * words; word += kThreads) block.scratch()[word] = 0;
+  ROLLED for (int word = threadIdx.x; word < warps * words; word += kThreads)
+      block.scratch()[word] = 0;
   __syncthreads();
 
   const int run = ceil_div(tokens, warps);

@@ -1,8 +1,8 @@
 // Greetings: in every call, each channel of each rank tells all ranks which call it is in.
 //
 // All ranks read the same greetings, so all skip a call that one of them cannot make. A greeting
-// also proves that its sender has finished its previous call, which frees every buffer of that call.
-// When a dispatch brings new ids, the greeting carries the routing too.
+// also proves that its sender has finished its previous call, which frees every buffer of that
+// call. When a dispatch brings new ids, the greeting carries the routing too.
 #pragma once
 
 #include HEP_TRANSPORT
@@ -14,7 +14,7 @@ namespace hep {
 struct alignas(16) Heading {
   u64 said;  // The call's signature, or why this rank cannot take part.
   int first_token, tokens;
-  int origin;
+  int lends;
   int bad_token;
   i64 bad_id;
 };
@@ -40,7 +40,8 @@ __device__ __forceinline__ i64 greeting_offset(const Block& block, int mailbox, 
 }
 
 __device__ __forceinline__ Greeting own_greeting(const Block& block, int channel) {
-  return {block.world, block.world.region + greeting_offset(block, block.world.own_mailbox, channel)};
+  return {block.world,
+          block.world.region + greeting_offset(block, block.world.own_mailbox, channel)};
 }
 
 __device__ __forceinline__ Greeting greeting_of(const Block& block, Source source, int channel) {
@@ -71,8 +72,12 @@ __device__ __forceinline__ i64 load_id(const Call& call, i64 pair) {
 __device__ __forceinline__ void write_heading(const Block& block) {
   const Call& call = block.call;
   if (threadIdx.x == 0) {
-    Heading heading{call.signature, block.first_token(blockIdx.x), block.tokens_in(blockIdx.x),
-                    call.origin, 0, 0};
+    Heading heading{call.signature,
+                    block.first_token(blockIdx.x),
+                    block.tokens_in(blockIdx.x),
+                    call.lends,
+                    0,
+                    0};
     if (const u32 pair = block.shared.first_bad_pair; rarely(pair != ~0u)) {
       heading.said = kBadId;
       heading.bad_token = pair / block.world.top_k;
@@ -113,24 +118,24 @@ __device__ __forceinline__ bool post_greeting(const Block& block, int peer, int 
     return rail.put(block.watch, peer, to + offset, from + offset, bytes);
   };
   return for_each_part(block, first, end, put) &&
-         rail.signal(block.watch, peer, flag_offset(block, block.world.greeted, mailbox, blockIdx.x),
-                     block.epoch());
+         rail.signal(block.watch, peer,
+                     flag_offset(block, block.world.greeted, mailbox, blockIdx.x), block.epoch());
 }
 
 // A thread waits for a flag that `rank` sets.
 __device__ __forceinline__ bool await_flag(const Block& block, i64 offset, int rank, bool timed) {
   const u64* word = at<u64>(block.world.region, offset);
   const u64 began = timed ? ptx::now_ns() : 0;
-  const bool ok = block.watch.until(Step::greet, rank, [&] {
-    if (rank == block.world.rank) return ptx::load_acquire<kBypass>(word) == block.epoch();
-    return ptx::load_acquire<Scope::sys>(word) == block.epoch();
-  });
-  if (timed && rank != block.world.rank) atomicAdd(block.world.waited_ns + rank, ptx::now_ns() - began);
+  const bool ok = block.watch.until(
+      Step::greet, rank, [&] { return load_signal(block, word, rank) == block.epoch(); });
+  if (timed && rank != block.world.rank)
+    atomicAdd(block.world.waited_ns + rank, ptx::now_ns() - began);
   return ok;
 }
 
 // The block waits for the flags of ranks [first_rank, first_rank + senders).
-__device__ __forceinline__ bool await_flags(const Block& block, i64 words, int first_rank, int senders) {
+__device__ __forceinline__ bool await_flags(const Block& block, i64 words, int first_rank,
+                                            int senders) {
   const Heard heard(block.call);
   bool ok = true;
   ROLLED for (int flag = threadIdx.x; ok && flag < senders * heard.count; flag += kThreads) {
@@ -159,14 +164,14 @@ __device__ __forceinline__ void report_skip(const Block& block) {
   ROLLED for (int source = threadIdx.x; source < world.ranks; source += kThreads) {
     Heading heading{};
     ROLLED for (int channel = 0; channel < heard.count && heading.said != kBadId; ++channel)
-      heading = greeting_of(block, world.sources[source], heard.first + channel).heading();
+        heading = greeting_of(block, world.sources[source], heard.first + channel).heading();
     world.said[source] = heading.said;
     if (source == world.rank)
-      record = {0, 0, block.epoch(), 0, static_cast<u64>(heading.bad_token),
-                static_cast<u64>(heading.bad_id)};
+      record = {0, 0, 0, static_cast<u64>(heading.bad_token), static_cast<u64>(heading.bad_id)};
   }
   __syncthreads();
-  if (threadIdx.x == 0) ptx::store_release<Scope::sys>(&record.fault, static_cast<u64>(Fault::skipped));
+  if (threadIdx.x == 0)
+    ptx::store_release<Scope::sys>(&record.fault, static_cast<u64>(Fault::skipped));
 }
 
 // Reads the greetings that have arrived. False, on all ranks alike, if the call must be skipped.
@@ -181,7 +186,7 @@ __device__ __forceinline__ bool all_agree(const Block& block) {
     if (channel != blockIdx.x) continue;
     atomicMax(&block.shared.longest, static_cast<u32>(heading.tokens));
     if (const int local = source - world.first_rank; block.in_node(source))
-      block.shared.origins[local] = world.origins[heading.origin * world.node_size + local];
+      block.shared.lent[local] = world.buffers[heading.lends * world.node_size + local];
   }
   const bool disagree = !__syncthreads_and(agree), refused = block.call.signature == kRefused;
   // A rank that refused has raised its own error already.

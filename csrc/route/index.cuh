@@ -23,8 +23,8 @@ __device__ __forceinline__ int write_targets(const Block& block, const Tally& ta
                                              int* targets) {
   const bool plain = block.call.layout == kPlain;
   const int plain_row = plain ? tally.row(source, tally.experts, ordinals[__ffsll(mine) - 1]) : 0;
-  ROLLED for (int slot = 0; slot < block.world.top_k; ++slot)
-    if (!(mine >> slot & 1)) targets[slot] = kElsewhere;
+  ROLLED for (int slot = 0; slot < block.world.top_k; ++slot) if (!(mine >> slot & 1))
+      targets[slot] = kElsewhere;
   ROLLED for (; mine; mine &= mine - 1) {
     const int slot = __ffsll(mine) - 1, expert = seats[slot] - tally.first_seat;
     if (plain)
@@ -41,7 +41,8 @@ __device__ __forceinline__ int list_entries(const Block& block, const Tally& tal
   const Route route(block);
   int entries = 0;
   ROLLED for (u32 base = 0; base < longest * world.ranks; base += kThreads) {
-    const int index = (base + threadIdx.x) / world.ranks, source = (base + threadIdx.x) % world.ranks;
+    const int index = (base + threadIdx.x) / world.ranks,
+              source = (base + threadIdx.x) % world.ranks;
     const Source from = world.sources[source];
     const Greeting greeting = greeting_of(block, from, blockIdx.x);
     const Heading heading = greeting.heading();
@@ -54,8 +55,8 @@ __device__ __forceinline__ int list_entries(const Block& block, const Tally& tal
     if (!mine) continue;
     const int plain_row = write_targets(block, tally, source, seats, greeting.ordinals(index), mine,
                                         route.targets(number));
-    *route.entry(number) = {block.position(index, source), heading.first_token + index, static_cast<u16>(from.via),
-                            static_cast<u16>(from.mailbox), plain_row};
+    *route.entry(number) = {block.position(index, source), heading.first_token + index,
+                            static_cast<u16>(from.via), static_cast<u16>(from.mailbox), plain_row};
   }
   return entries;
 }

@@ -1,4 +1,5 @@
-// A routing as a handle stores it, and the placement's tables. backend/_tuned/_routes.py sizes them.
+// A routing as a handle stores it, and the placement's tables. backend/_tuned/_routes.py sizes
+// them.
 #pragma once
 
 #include "core/block.cuh"
@@ -24,7 +25,8 @@ struct Placement {
 __device__ __forceinline__ int slot_stride(const World& world) { return round_up(world.top_k, 8); }
 
 // Which of a token's slots hold a number in [first, end), as bits.
-__device__ __forceinline__ u64 slots_within(const World& world, const u16* slots, u32 first, u32 end) {
+__device__ __forceinline__ u64 slots_within(const World& world, const u16* slots, u32 first,
+                                            u32 end) {
   u64 found = 0;
   ROLLED for (int slot = 0; slot < world.top_k; slot += 8) {
     const uint4 vector = *reinterpret_cast<const uint4*>(slots + slot);
@@ -72,7 +74,8 @@ struct Route {
 
   // The rank that each slot of a token chose, for every stream that this rank forwards.
   __device__ u16* owners(int stream, int channel, int index) const {
-    const i64 token = (static_cast<i64>(stream) * gridDim.x + channel) * world.channel_tokens + index;
+    const i64 token =
+        (static_cast<i64>(stream) * gridDim.x + channel) * world.channel_tokens + index;
     return reinterpret_cast<u16*>(&this->channel(gridDim.x)) + token * slot_stride(world);
   }
 
@@ -101,7 +104,8 @@ struct HeldEntry : Entry {
   // Calls `visit(slot, target)` on every lane, once or twice. Slots past top_k are kElsewhere.
   template <class Visit>
   __device__ __forceinline__ void for_each_slot(const World& world, Visit visit) const {
-    ROLLED for (int base = 0; base < world.top_k; base += kWarpSize) visit(base + lane_id(), base ? high : low);
+    ROLLED for (int base = 0; base < world.top_k; base += kWarpSize)
+        visit(base + lane_id(), base ? high : low);
   }
 
   // Calls `visit(has, row)` on every lane, once or twice, so that each row of the entry comes once.

@@ -11,10 +11,10 @@ struct Tally {
   const Block& block;
   int experts, columns;
   u32 first_seat;
-  u32* before;   // [source][column]: rows that precede this channel's rows from that source.
-  u32* sent;     // [source][column]
-  u32* counts;   // [column]
-  u32* starts;   // [column]: where each expert starts in the output, then the end.
+  u32* before;          // [source][column]: rows that precede this channel's rows from that source.
+  u32* sent;            // [source][column]
+  u32* counts;          // [column]
+  u32* starts;          // [column]: where each expert starts in the output, then the end.
   u32* entries_before;  // Tokens that came in earlier channels.
 
   __device__ explicit Tally(const Block& block)
@@ -107,9 +107,10 @@ struct Tally {
 };
 
 // Wakes a host that waits to size the output. One block calls it.
-__device__ __forceinline__ void report_counts(const Block& block, const Tally& tally, bool skipped) {
+__device__ __forceinline__ void report_counts(const Block& block, const Tally& tally,
+                                              bool skipped) {
   ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads)
-    block.world.host_counts[expert] = tally.counts[expert];
+      block.world.host_counts[expert] = tally.counts[expert];
   Report& report = *block.world.report;
   if (threadIdx.x == 0) {
     report.skipped = skipped;
@@ -123,17 +124,20 @@ __device__ __forceinline__ void report_counts(const Block& block, const Tally& t
 // Replaces the experts' counts by those of the plain rows that fit. The whole block calls it.
 __device__ __forceinline__ void recount_plain(const Block& block, const Tally& tally, u32* counts) {
   const World& world = block.world;
-  ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads) counts[expert] = 0;
+  ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads) counts[expert] =
+      0;
   __syncthreads();
   const u32 room = block.call.rows;
   u32 earlier = 0;
   ROLLED for (u32 number = 0; number < world.ranks * gridDim.x && earlier < room; ++number) {
-    const Greeting greeting = greeting_of(block, world.sources[number / gridDim.x], number % gridDim.x);
+    const Greeting greeting =
+        greeting_of(block, world.sources[number / gridDim.x], number % gridDim.x);
     ROLLED for (int index = threadIdx.x; index < greeting.heading().tokens; index += kThreads) {
       const u16* seats = greeting.seats(index);
       u64 mine = slots_within(world, seats, tally.first_seat, tally.first_seat + tally.experts);
       if (!mine || earlier + greeting.ordinals(index)[__ffsll(mine) - 1] >= room) continue;
-      ROLLED for (; mine; mine &= mine - 1) atomicAdd(counts + seats[__ffsll(mine) - 1] - tally.first_seat, 1u);
+      ROLLED for (; mine; mine &= mine - 1)
+          atomicAdd(counts + seats[__ffsll(mine) - 1] - tally.first_seat, 1u);
     }
     earlier += greeting.counts()[tally.first_seat + tally.experts];
   }
@@ -162,7 +166,7 @@ __device__ __forceinline__ void summarise(const Block& block, const Tally& tally
   if (plain) recount_plain(block, tally, counts);
   FaultRecord& record = world.report->fault;
   if (threadIdx.x == 0 && !call.drop && ptx::load_relaxed(&record.fault) == 0) {
-    record = {0, 0, block.epoch(), 0, tally.demand(), static_cast<u64>(call.slab_rows)};
+    record = {0, 0, 0, tally.demand(), static_cast<u64>(call.slab_rows)};
     ptx::store_release<Scope::sys>(&record.fault, static_cast<u64>(Fault::overflow));
   }
 }

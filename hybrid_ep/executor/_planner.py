@@ -10,10 +10,12 @@ _CHUNK_BYTES = 128 << 10
 """A rail message of this size costs the NIC little more than its bytes."""
 _RAIL_RING_BYTES = 128 << 20
 """Chunks shrink on large clusters to keep one direction's rings within this."""
+
+# A ring must cover its link's round trip, and also what the warps at its two ends have in hand
+# while their ranks drift apart. Across nodes the combine ring feeds a longer path, and doubles.
 _ROWS_IN_HAND = 128
-"""Rows of a combine ring that the warps at its two ends are writing, signalling or reading."""
+_CHUNKS_IN_HAND = 8
 _TOKENS_IN_HAND = 16
-"""The same for the outbox."""
 
 
 def make_plan(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None = None) -> Plan:
@@ -43,18 +45,18 @@ def _tune(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None) -
     rail_trip = 2 * links.rail.latency + nvlink_trip
     affordable = _RAIL_RING_BYTES // (cluster.most_sources * sms * shape.row_bytes)
     chunk = _chosen(kernels.chunk_tokens, _chunk_tokens(shape, affordable))
-    needed = math.ceil(rows_for(links.rail.bandwidth, rail_trip) / chunk)
-    rail_depth = _chosen(kernels.rail_depth, max(2, min(max(4, needed), affordable // chunk)))
+    rail_chunks = max(2, math.ceil(rows_for(links.rail.bandwidth, rail_trip) / chunk))
+    rail_depth = max(2, min(max(_CHUNKS_IN_HAND, rail_chunks), affordable // chunk))
     nvlink_rows = rows_for(links.nvlink.bandwidth, nvlink_trip)
-    rail_rows = chunk * rail_depth if len(cluster.nodes) > 1 else 0
+    rails = len(cluster.nodes) > 1
     scopes = kernels.release_scope
     return Tuning(
         sms=sms,
         decode_sms=_chosen(kernels.decode_sms, sms),
         chunk_tokens=chunk,
-        rail_depth=rail_depth,
-        nvlink_depth=_chosen(kernels.nvlink_depth, max(_ROWS_IN_HAND, nvlink_rows)),
-        stage_ahead=max(_TOKENS_IN_HAND, nvlink_rows) + rail_rows,
+        rail_depth=_chosen(kernels.rail_depth, rail_depth),
+        nvlink_depth=_chosen(kernels.nvlink_depth, max(_ROWS_IN_HAND * (1 + rails), nvlink_rows)),
+        stage_ahead=max(_TOKENS_IN_HAND, nvlink_rows) + rails * rail_chunks * chunk,
         bypass_scope=scopes.bypass,
         nvlink_scope=scopes.nvlink,
         rail_scope=scopes.rail,

@@ -142,7 +142,11 @@ class Turns:
     def _take(self, key: tuple[int, ...], low_latency: bool, place: int | None) -> Turn:
         self.require_open()
         self.count += 1
-        lane = (self._spare if place is None else place) if low_latency else None
+        lane = None
+        if low_latency:
+            lane = self._spare if place is None else place
+            # Else ranks that swap a started and a blocking call would pair them crosswise.
+            key = (*key, self._started.count(None))
         # Tuples of integers hash alike in every process.
         return Turn(hash(key) & _SIGNATURE_MASK, lane, place is not None)
 

@@ -4,7 +4,6 @@ from enum import IntEnum
 from typing import NamedTuple
 
 
-
 class Geometry(NamedTuple):
     """A block has `workers` warps, each with a slot of four tiles in shared memory, and one more."""
 
@@ -17,17 +16,12 @@ class Geometry(NamedTuple):
 
 
 MOVING = Geometry(15, 3584)
-"""For dispatch, whose warps only wait for TMA: a slot takes a row of 7,168 BF16 values whole."""
+"""A slot takes a row of 7,168 BF16 values whole. For dispatch, and for low-latency calls."""
 
 SUMMING = Geometry(23, 2048)
-"""For combine, where a warp holds a tile's sum in registers: smaller tiles allow more warps."""
+"""For a streamed combine. A warp sums a tile in registers, so smaller tiles allow more warps."""
 
-_STAGERS = 3
-_RANK_SUMMERS = 14
-_RANK_SUMMERS_PLAIN = 12
-_RANK_SUMMERS_IN_PLACE = 15
-_RANK_SUMMERS_PLAIN_IN_PLACE = 9
-_E, _N, _H, _S = 10, 6, 3, 2
+_E, _N, _H, _S, _HX, _IX = 10, 6, 3, 2, 0, 1
 
 
 class Role(IntEnum):
@@ -61,30 +55,30 @@ Crew = tuple[tuple[Team, ...], ...]
 
 def dispatch_crew(sms: int, rails: bool) -> Crew:
     """Every block runs all of its channel's roles, since delivery alone would fill it."""
-    warps = {Role.HERALD: 1, Role.STAGE: _STAGERS, Role.DELIVER: MOVING.workers - _STAGERS}
+    warps = {Role.HERALD: 1, Role.STAGE: 3, Role.DELIVER: 12}
     if rails:
         warps |= {Role.STAGE: 2, Role.DELIVER: 8, Role.SEND: 3, Role.INVITE: 1, Role.RELAY: 1}
     return tuple(_teams(warps, channel) for channel in range(sms))
 
 
-def combine_crew(sms: int, rails: bool, plain: bool, in_place: bool) -> Crew:
-    """`in_place` says that lone rows are read from a zero-copy buffer, which spares the rank sum.
+def combine_crew(sms: int, rails: bool, plain: bool) -> Crew:
+    """In the plain layout a rank has nothing to add, so its sum needs fewer warps.
 
     Across nodes, blocks work in pairs on two channels: one sums this rank's experts, and the other
     is the forwarder. An odd block out does both.
     """
     if not rails:
-        summers = ((_RANK_SUMMERS, _RANK_SUMMERS_IN_PLACE), (_RANK_SUMMERS_PLAIN, _RANK_SUMMERS_PLAIN_IN_PLACE))[plain][in_place]
+        summers = 11 if plain else 14
         warps = {Role.HERALD: 1, Role.RANK_SUM: summers, Role.NODE_SUM: SUMMING.workers - summers}
         return tuple(_teams(warps, channel) for channel in range(sms))
 
-    experts = {Role.RANK_SUM: _E}
-    forwarder = {Role.NODE_SUM: _N, Role.HOME_SUM: _H, Role.SEND: _S}
-    inviter = {Role.INVITE: 1}
+    experts = {Role.RANK_SUM: _E, Role.HOME_SUM: _HX, Role.INVITE: _IX}
+    forwarder = {Role.NODE_SUM: _N, Role.HOME_SUM: _H, Role.SEND: _S, Role.INVITE: 1 - _IX}
+    inviter = {Role.INVITE: 1, Role.HOME_SUM: 3}
     herald = {Role.HERALD: 1}
     blocks = []
     for even in range(0, sms - 1, 2):
-        for warps in (experts | inviter, forwarder):
+        for warps in (experts, forwarder):
             blocks.append(_teams(herald | warps, even) + _teams(warps, even + 1))
     if sms % 2:
         blocks.append(_teams(herald | experts | forwarder | inviter, sms - 1))

@@ -114,6 +114,8 @@ def _decode_lane(cluster: Cluster, shape: Shape, tuning: Tuning) -> Lane:
     doubled = {
         "greeted": cluster.ranks * channels * _WORD,
         "greetings": cluster.ranks * channels * greeting.nbytes,
+        "hello": max(cluster.node_sizes) * channels * _WORD,
+        "tips": slots * _TIP_BYTES,
         **_area(shape, "inbox", slots),
         **_area(shape, "outbox", slots if len(cluster.nodes) > 1 else 0),
     }

@@ -91,7 +91,7 @@ KERNEL(copy) {
 
 // A count goes round the ranks `value` times, while all threads poll for it.
 KERNEL(relay) {
-  const Watch watch{static_cast<Alarm*>(call.out), world.own + 1, 20'000'000'000ull, 0};
+  const Watch watch{static_cast<Alarm*>(call.out), world.own + 1, 20'000'000'000ull};
   for (u64 lap = 1; lap <= call.value; ++lap) {
     const u64 wanted = lap - (world.rank == 0);
     watch.until(Step::greet, 0, [&] { return ptx::load_acquire<Scope::sys>(world.own) >= wanted; });

@@ -22,7 +22,7 @@ class World:
     def defaults(self):
         """The arguments of an executor that a test does not override."""
         return {
-            "hidden": 136,
+            "hidden": 144,
             "num_experts": 2 * self.size + 1,
             "top_k": 3,
             "max_tokens": 48,

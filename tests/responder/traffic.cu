@@ -117,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(512, 1)
     return serve(fabric, blockIdx.x - ends, gridDim.x - ends,
                  [&] { return ptx::load_relaxed(&board.finished) == ends; });
 
-  const hep::Watch watch{&board.alarm, &board.first_failure, traffic.timeout_ns, 0};
+  const hep::Watch watch{&board.alarm, &board.first_failure, traffic.timeout_ns};
   const Stream stream{fabric, traffic, watch, blockIdx.x % traffic.streams};
   for (Word round = 0; round < traffic.rounds; ++round)
     if (!(blockIdx.x < traffic.streams ? stream.send(round) : stream.receive(round))) break;

@@ -39,7 +39,8 @@ class Outcome(NamedTuple):
 def spec(transport, install=None, change=None):
     """The kernel. `change` is a text and its replacement, made on a copy of the transport."""
     header = _mutant(transport, *change) if change else f"transport/{transport}.cuh"
-    plain = KernelSpec(str(HERE / "traffic.cu"), ARCH, (("HEP_TRANSPORT", f'"{header}"'),))
+    defines = (("HEP_TRANSPORT", f'"{header}"'),)
+    plain = KernelSpec(str(HERE / "traffic.cu"), ARCH, defines, flags=("-maxrregcount=128",))
     return link_nvshmem(plain, install) if transport == "nvshmem" else plain
 
 
@@ -67,7 +68,7 @@ def run(spec, install, config, device, streams=6, rounds=12, queues=2, timeout=2
     launch = module.launcher("run", 2 * streams + nic_warps, 32, 0, config.words(addresses))
     call = (SENDER, streams, rounds, queues, int(timeout * 1e9), rail.data_ptr(), board.data_ptr())
     launch(0, call)
-    _, fault, _, _, peer, detail, _, wrong_words, messages, *_ = board.tolist()
+    _, fault, _, peer, detail, _, wrong_words, messages, *_ = board.tolist()
     module.unload()
     return Outcome(FAULTS[fault], peer, detail, wrong_words, messages, Report.of(arenas[SENDER]))
 

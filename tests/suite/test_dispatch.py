@@ -116,8 +116,9 @@ def transposed(tensor):
 
 
 @pytest.mark.parametrize("form", ["misaligned", "strided", "transposed"])
-def test_tensors_in_any_form(world, form):
-    rig, reform = Rig(world), globals()[form]
+@pytest.mark.parametrize("hidden", [144, 130])
+def test_tensors_in_any_form(world, form, hidden):
+    rig, reform = Rig(world, hidden=hidden), globals()[form]
     for mode in ("grouped", "plain-fixed", "batched-decode"):
         trip = Trip(rig, 5, **MODES[mode])
         trip.x, trip.ids, trip.weights = map(reform, (trip.x, trip.ids, trip.weights))

@@ -1,9 +1,12 @@
 """One rank's mistake reaches all ranks at once, and the executor carries on."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from hybrid_ep import CapacityError, InputError, PeerError
+from hybrid_ep.backend._tuned._dispatch import Dispatcher
 from tests.suite.trip import MODES, Rig, Trip
 
 PROTOCOLS = ["grouped", "plain-fixed", "batched-decode"]
@@ -85,4 +88,23 @@ def test_a_skipped_dispatch_is_empty(world, mode):
     assert not got.counts.any()
     assert not got.offsets.any()
     assert not rig.ep.combine(torch.full_like(got.x, torch.nan), got.handle).any()
+    rig.ep.check()
+
+
+@pytest.mark.only(when=lambda bed: bed.tuned and bed.size > 1)
+@pytest.mark.parametrize("max_rows", [None, 1024])
+def test_a_rank_without_memory_for_its_output_leaves_nobody_waiting(world, max_rows):
+    rig = Rig(world)
+    trip = Trip(rig, 1, max_rows=max_rows) if max_rows else Trip(rig, 1)
+    if world.rank == 0:
+        no_memory = mock.patch.object(Dispatcher, "_allocate", side_effect=torch.OutOfMemoryError)
+        with no_memory, pytest.raises(torch.OutOfMemoryError):
+            trip.dispatch()
+    elif max_rows is None:
+        trip.check_dispatch(trip.dispatch())
+    else:
+        with pytest.raises(PeerError, match=r"ranks \[0\]"):
+            trip.dispatch()
+            rig.ep.check()
+    rig.round_trips(modes=("grouped",))
     rig.ep.check()

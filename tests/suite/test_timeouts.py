@@ -37,3 +37,16 @@ def test_a_stalled_rank_is_named(ranks):
 @pytest.mark.only(when=lambda bed: bed.size > 1 and bed.tuned and not bed.one_world)
 def test_a_stalled_rank_is_named_in_decode(ranks):
     ranks.run(stall, True)
+
+
+@pytest.mark.only(when=lambda bed: bed.size > 1 and bed.tuned and not bed.one_world)
+@pytest.mark.parametrize("low_latency", [False, True])
+def test_a_dispatch_that_times_out_is_empty(world, low_latency):
+    """Kernels that the caller has queued behind it will index by its counts and ids."""
+    rig = Rig(world, fresh=True, timeout=0.5)
+    if world.rank != world.size - 1:
+        got = Trip(rig, 1, layout="plain", max_rows=64, low_latency=low_latency).dispatch()
+        assert not got.counts.any() and (got.topk_ids == -1).all()
+        with pytest.raises(PeerError):
+            rig.ep.check()
+    world.gather(None)

@@ -37,7 +37,7 @@ class World(NamedTuple):
     timeout_ns: int = 0
     region: int = 0
     regions: int = 0
-    origins: int = 0
+    buffers: int = 0
     sources: int = 0
     node_of: int = 0
     home_links: int = 0
@@ -80,7 +80,7 @@ class Call:
     tokens: int = 0
     run_tokens: int = 0
     lead: int = 0
-    origin: int = 0
+    lends: int = 0
     route: int = 0
     entries: int = 0
     layout: int = 0

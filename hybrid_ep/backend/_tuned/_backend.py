@@ -1,5 +1,6 @@
 """Turns the executor's calls into kernel launches."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -21,6 +22,7 @@ from hybrid_ep.backend._tuned import _abi
 from hybrid_ep.backend._tuned._abi import Call
 from hybrid_ep.backend._tuned._dispatch import Dispatcher
 from hybrid_ep.backend._tuned._gpu import Gpu
+from hybrid_ep.backend._tuned._kernels import is_ragged
 from hybrid_ep.backend._tuned._lanes import LaneQueue
 from hybrid_ep.backend._tuned._runtime import Runtime
 from hybrid_ep.backend._tuned._transport import Transport
@@ -40,6 +42,7 @@ class TunedBackend(Backend):
         self._gpu = self.gpu_type(context.device)
         self._runtime = Runtime(context, self._gpu, self.transport_type)
         self._dispatcher = Dispatcher(context, self._runtime)
+        self._any_address = is_ragged(context.plan)
         self._closed = False
 
     @classmethod
@@ -50,46 +53,48 @@ class TunedBackend(Backend):
 
     def dispatch(self, call: DispatchCall) -> Transfer[Delivery]:
         runtime, turn = self._runtime, call.turn
-        queue = self._enter(turn, call.routing)
-        buffer = runtime.buffers.holding(call.x, "dispatch")
         words = Call(_WHOLE_CALL, turn.signature, crew=runtime.dispatch_crew)
-        if buffer and queue.streamed:
-            words.origin = buffer.origin
-        got = self._dispatcher.prepare(call, queue, words)
-
-        finish = None
-        if turn.started:
-            inputs = (call.x, call.ids, call.scales, call.weights)
-            outputs = (got.x, got.scales, got.weights, got.routing.topk_ids)
-            finish = queue.start(
-                queue.dispatch, words, (*inputs, *outputs, got.routing.state.memory)
-            )
-        else:
-            queue.launch(queue.dispatch, words)
-        if buffer:
-            runtime.buffers.lend(buffer, queue.stream, turn.started)
-        return Transfer(got, finish)
+        try:
+            call.x = self._aligned(call.x)
+            queue = self._enter(turn, call.routing)
+            buffer = runtime.buffers.holding(call.x, "dispatch")
+            if buffer and queue.streamed:
+                words.lends = buffer.number
+            got = self._dispatcher.prepare(call, queue, words)
+        except torch.OutOfMemoryError:
+            self._stay_in_step(turn, words)
+            raise
+        if not turn.started:
+            queue.launch(queue.dispatch, words, buffer)
+            return Transfer(got)
+        inputs = (call.x, call.ids, call.scales, call.weights, got.routing.state.memory)
+        used = (*inputs, got.x, got.scales, got.weights, got.routing.topk_ids)
+        return Transfer(got, queue.start(queue.dispatch, words, buffer, used))
 
     def combine(self, call: CombineCall) -> Transfer[Combined]:
+        if call.out is not None and self._is_misaligned(call.out):
+            return self._combine_by_copy(call, call.out)
         runtime, turn = self._runtime, call.turn
+        words = Call(_WHOLE_CALL, turn.signature)
+        try:
+            call.y, call.bias = self._aligned(call.y), self._aligned(call.bias)
+            sums = self._prepare_combine(call, words)
+        except torch.OutOfMemoryError:
+            self._stay_in_step(turn, words)
+            raise
         queue = self._enter(turn, call.routing)
-        buffer = runtime.buffers.holding(call.y, "combine")
-        crew = runtime.combine_crews[call.routing.spec.layout == "plain", buffer is not None]
-        words = Call(_WHOLE_CALL, turn.signature, crew=crew)
-        if buffer and queue.streamed:
-            words.origin = buffer.origin
         queue.set_tokens(words, call.routing.tokens)
-        sums = self._prepare_combine(call, words)
-
-        finish = None
-        if turn.started:
-            inputs = (call.y, call.weights, call.values, call.bias, call.routing.state.memory)
-            finish = queue.start(queue.combine, words, (*inputs, sums.out, sums.values))
-        else:
-            queue.launch(queue.combine, words)
-        if buffer:
-            runtime.buffers.lend(buffer, queue.stream, turn.started)
-        return Transfer(sums, finish)
+        buffer = runtime.buffers.holding(call.y, "combine")
+        words.crew = runtime.combine_crews[call.routing.spec.layout == "plain"]
+        # A call that lends must outlast its readers, and a started low-latency one waits for nobody.
+        if buffer and (queue.streamed or not turn.started):
+            words.lends = buffer.number
+        if not turn.started:
+            queue.launch(queue.combine, words, buffer)
+            return Transfer(sums)
+        inputs = (call.y, call.weights, call.values, call.bias, call.routing.state.memory)
+        used = (*inputs, sums.out, sums.values)
+        return Transfer(sums, queue.start(queue.combine, words, buffer, used))
 
     def refuse(self, lane: int | None) -> None:
         if not self._runtime.report.aborted:
@@ -126,6 +131,41 @@ class TunedBackend(Backend):
         if routing is not None and queue.caller != routing.state.stream:
             self._gpu.share(routing.state.memory, queue.caller)
         return queue
+
+    def _stay_in_step(self, turn: Turn, words: Call) -> None:
+        """Takes the turn of a call that found no memory, so that no peer is left waiting."""
+        if not words.ticket:
+            self.refuse(turn.lane)
+        elif words.route:
+            # The count has promised this rank's rows. It sends them, and takes none.
+            words.rows = words.out = words.scales_out = words.topk_ids = 0
+            self._runtime.streamed.launch(self._runtime.streamed.dispatch, words)
+            self.synchronize()  # The caller will free the inputs.
+
+    def _is_misaligned(self, rows: torch.Tensor) -> bool:
+        return (
+            not self._any_address and (rows.data_ptr() | rows.stride(0) * rows.itemsize) % 16 != 0
+        )
+
+    def _aligned(self, rows: torch.Tensor | None) -> torch.Tensor | None:
+        if rows is None or not self._is_misaligned(rows):
+            return rows
+        return rows.detach().clone(memory_format=torch.contiguous_format)
+
+    def _combine_by_copy(self, call: CombineCall, out: torch.Tensor) -> Transfer[Combined]:
+        transfer = self.combine(replace(call, out=None))
+
+        def finish() -> None:
+            if transfer.finish is not None:
+                transfer.finish()
+            assert transfer.result.out is not None
+            out.detach().copy_(transfer.result.out)
+
+        if not call.turn.started:
+            finish()
+        return Transfer(
+            Combined(out, transfer.result.values), finish if call.turn.started else None
+        )
 
     def _prepare_combine(self, call: CombineCall, words: Call) -> Combined:
         """Completes `words`, and allocates the results."""

@@ -15,10 +15,10 @@ from hybrid_ep.backend._tuned._worlds import Worlds
 
 @dataclass(slots=True)
 class Buffer:
-    """`origin` is its number in a greeting. Its last call ran on `stream`, until `checkpoint`."""
+    """`number` names it in a greeting. Its last call ran on `stream`, until `checkpoint`."""
 
     kind: BufferKind
-    origin: int
+    number: int
     region: Region
     rows: torch.Tensor
     stream: int
@@ -28,13 +28,13 @@ class Buffer:
 class Buffers:
     def __init__(self, context: Context, gpu: Gpu, transport: Transport, worlds: Worlds) -> None:
         self._context, self._gpu, self._transport, self._worlds = context, gpu, transport, worlds
-        self._by_origin: dict[int, Buffer] = {}
+        self._by_number: dict[int, Buffer] = {}
         self._by_address: dict[int, Buffer] = {}
 
     def fetch(self, kind: BufferKind, index: int) -> torch.Tensor:
         """A kernel that lends a buffer ends after its last reader, so waiting for it is enough."""
-        origin = 1 + 2 * index + (kind == "combine")
-        buffer = self._by_origin.get(origin) or self._allocate(kind, origin)
+        number = 1 + 2 * index + (kind == "combine")
+        buffer = self._by_number.get(number) or self._allocate(kind, number)
         if buffer.checkpoint is not None:
             buffer.checkpoint()
         elif (stream := self._gpu.current()) != buffer.stream:
@@ -48,23 +48,18 @@ class Buffers:
         buffer = self._by_address.get(rows.data_ptr())
         return buffer if buffer and buffer.kind == kind else None
 
-    def lend(self, buffer: Buffer, stream: int, started: bool) -> None:
-        """Notes that a call which reads `buffer` has just been launched on `stream`."""
-        buffer.stream = stream
-        buffer.checkpoint = self._gpu.checkpoint(stream) if started else None
-
     @property
     def nbytes(self) -> int:
-        return sum(buffer.region.nbytes for buffer in self._by_origin.values())
+        return sum(buffer.region.nbytes for buffer in self._by_number.values())
 
     def close(self, peers_alive: bool) -> None:
-        regions = [buffer.region for buffer in self._by_origin.values()]
-        self._by_origin.clear()
+        regions = [buffer.region for buffer in self._by_number.values()]
+        self._by_number.clear()
         self._by_address.clear()
         for region in regions:
             region.close(peers_alive)
 
-    def _allocate(self, kind: BufferKind, origin: int) -> Buffer:
+    def _allocate(self, kind: BufferKind, number: int) -> Buffer:
         if self._gpu.capturing():
             raise ConfigError(
                 f"{kind}_buffer allocates on first use, which a CUDA graph cannot capture: "
@@ -74,10 +69,10 @@ class Buffers:
         tokens = max(shape.max_tokens, shape.decode_tokens)
         count = context.buffer_rows if kind == "combine" else tokens
         region = self._transport.allocate(max(count, 1) * shape.row_bytes)
-        self._worlds.set_origin(origin, region)
+        self._worlds.set_buffer(number, region)
         with torch.inference_mode(False):
             rows = region.tensor()[: count * shape.row_bytes].view(context.dtype)
             rows = rows.view(count, shape.hidden)
-        buffer = Buffer(kind, origin, region, rows, self._gpu.current())
-        self._by_origin[origin] = self._by_address[region.address] = buffer
+        buffer = Buffer(kind, number, region, rows, self._gpu.current())
+        self._by_number[number] = self._by_address[region.address] = buffer
         return buffer

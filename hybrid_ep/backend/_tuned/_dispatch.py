@@ -57,7 +57,7 @@ class Dispatcher:
         words.note_pitch = round_up(4 * note_words, 16)
         # Peers can read a zero-copy buffer only if it holds the very bytes that travel.
         if fp8 is not None or words.pitch != words.x_stride:
-            words.origin = 0
+            words.lends = 0
 
     def _route(self, ids: torch.Tensor, spec: RouteSpec, queue: LaneQueue, words: Call) -> Routing:
         queue.set_tokens(words, ids.shape[0])

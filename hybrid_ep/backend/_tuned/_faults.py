@@ -22,7 +22,7 @@ STEPS = (
     "home sum",
     "drain",
 )
-_ABORT, _FATAL, _FAULT, _TICKET, _SKIPPED, _ROWS, _ENTRIES, _WORDS = 0, 1, 7, 13, 14, 15, 16, 17
+_ABORT, _FATAL, _FAULT, _TICKET, _SKIPPED, _ROWS, _ENTRIES, _WORDS = 0, 1, 6, 11, 12, 13, 14, 15
 
 
 class Fault(IntEnum):
@@ -36,7 +36,6 @@ class Fault(IntEnum):
 class Record(NamedTuple):
     fault: int
     step: int
-    call: int
     peer: int
     detail: int
     extra: int

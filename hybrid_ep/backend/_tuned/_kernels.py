@@ -10,8 +10,13 @@ from hybrid_ep.plan import MOVING, SUMMING, Crew, Geometry, Plan
 _REGISTERS = 65536
 
 
+def is_ragged(plan: Plan) -> bool:
+    """Whether some form of a row, FP8 too, is no multiple of the 16 bytes that TMA needs."""
+    return plan.shape.hidden % 16 != 0
+
+
 def geometry(family: str) -> Geometry:
-    return SUMMING if family.endswith("combine") else MOVING
+    return SUMMING if family == "combine" else MOVING
 
 
 def encode(crew: Crew, family: str) -> list[int]:
@@ -38,6 +43,7 @@ def kernel_spec(plan: Plan, family: str, arch: str) -> KernelSpec:
     """All but the transport's part."""
     defines = {
         "HEP_ITEM": plan.shape.dtype,
+        "HEP_RAGGED": int(is_ragged(plan)),
         "HEP_WORKERS": geometry(family).workers,
         "HEP_TILE_BYTES": geometry(family).tile_bytes,
         "HEP_BYPASS_SCOPE": plan.tuning.bypass_scope,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from hybrid_ep.backend._tuned import _abi
+from hybrid_ep.backend._tuned._buffers import Buffer
 from hybrid_ep.backend._tuned._gpu import Gpu
 from hybrid_ep.backend._tuned._routes import Route, RouteSizes
 from hybrid_ep.jit import Launcher
@@ -46,11 +47,17 @@ class LaneQueue:
         words.entries, words.summary = address + 4 * first_entry, address + 4 * summary
         return Route(memory, address, words.entries, summary, self.caller)
 
-    def launch(self, kernel: Launcher, words: _abi.Call) -> None:
+    def launch(self, kernel: Launcher, words: _abi.Call, reads: Buffer | None = None) -> None:
         kernel(self.stream, _abi.words_of(words))
+        if reads:
+            reads.stream, reads.checkpoint = self.stream, None
 
     def start(
-        self, kernel: Launcher, words: _abi.Call, tensors: Sequence[torch.Tensor | None]
+        self,
+        kernel: Launcher,
+        words: _abi.Call,
+        reads: Buffer | None,
+        tensors: Sequence[torch.Tensor | None],
     ) -> Callable[[], None]:
         """Launches a started call, and returns what finishes it, which keeps `tensors` alive.
 
@@ -59,14 +66,16 @@ class LaneQueue:
         gpu, allocator = self._gpu, self.caller
         if not self.streamed:
             words.phases = _abi.GREET
-        self.launch(kernel, words)
+        self.launch(kernel, words, reads)
         join = gpu.checkpoint(self.stream) if self.streamed else None
+        if reads:
+            reads.checkpoint = join
 
         def finish() -> None:
             if join is None:
                 self.enter()
                 words.phases = _abi.MOVE
-                self.launch(kernel, words)
+                self.launch(kernel, words, reads)
             else:
                 join()
             if (stream := gpu.current()) != allocator:

@@ -1,7 +1,6 @@
 """What a tuned backend holds from construction to close, and whether it still works."""
 
 from contextlib import ExitStack
-from itertools import product
 
 import torch
 
@@ -54,8 +53,8 @@ class Runtime:
         rails = len(plan.cluster.nodes) > 1
         self.dispatch_crew = self._crew(dispatch_crew(plan.sms, rails), "dispatch")
         self.combine_crews = {
-            (plain, in_place): self._crew(combine_crew(plan.sms, rails, plain, in_place), "combine")
-            for plain, in_place in product((False, True), repeat=2)
+            plain: self._crew(combine_crew(plan.sms, rails, plain), "combine")
+            for plain in (False, True)
         }
         self.streamed = self._queue(modules, self.worlds.streamed, streamed=True)
         self.decode = [self._queue(modules, world, streamed=False) for world in self.worlds.decode]
@@ -88,7 +87,9 @@ class Runtime:
         plan = self._context.plan
         prefix, blocks = ("", plan.sms) if streamed else ("decode_", plan.tuning.decode_sms)
         kernels = [
-            modules[family].launcher(family, blocks, 32 * _kernels.geometry(family).warps, _abi.SHARED_BYTES, world)
+            modules[family].launcher(
+                family, blocks, 32 * _kernels.geometry(family).warps, _abi.SHARED_BYTES, world
+            )
             for family in (f"{prefix}dispatch", f"{prefix}combine")
         ]
         return LaneQueue(self._gpu, kernels, world, blocks, streamed)
@@ -135,7 +136,8 @@ class Runtime:
                     [record.peer],
                 )
             else:
-                self._broken = self._witness.blame(self._calls_begun(), step, record.peer)
+                awaited = record.peer if record.peer < self._context.peers.size else None
+                self._broken = self._witness.blame(self._calls_begun(), step, awaited)
         return self._broken
 
     def synchronize(self) -> None:

@@ -37,9 +37,7 @@ class Worlds:
         self._totals = self.table([0] * (len(_COUNTERS) + shape.num_experts + cluster.ranks))
         counters, expert_rows, waited = self._split(self._totals)
         regions = [region.addresses[member] for member in self._members]
-        outbox = _offsets(plan.memory.streamed)["outbox"]
-        outboxes = [address + outbox for address in regions]
-        self._origins = self.table([outboxes] * (1 + 2 * shape.in_flight))
+        self._buffers = self.table([[0] * len(regions)] * (1 + 2 * shape.in_flight))
 
         self._common = World(
             rank=rank,
@@ -59,7 +57,7 @@ class Worlds:
             timeout_ns=int(min(context.timeout, 1e9) * 1e9),
             region=region.address,
             regions=self.table(regions).data_ptr(),
-            origins=self._origins.data_ptr(),
+            buffers=self._buffers.data_ptr(),
             node_of=self._ints(cluster.node_of),
             rail_state=rail_state,
             first_failure=self.table([0]).data_ptr(),
@@ -79,10 +77,10 @@ class Worlds:
             self._tables.append(torch.tensor(values, dtype=dtype, device=self._context.device))
         return self._tables[-1]
 
-    def set_origin(self, origin: int, region: Region) -> None:
+    def set_buffer(self, number: int, region: Region) -> None:
         """Lets the kernels find the node's copies of a zero-copy buffer."""
         addresses = [region.addresses[member] for member in self._members]
-        self._origins[origin].copy_(torch.tensor(addresses))
+        self._buffers[number].copy_(torch.tensor(addresses))
 
     def stats(self) -> dict[str, Any]:
         counters, expert_rows, waited = self._split(self._totals.cpu())
@@ -146,12 +144,8 @@ class Worlds:
             greeting_ordinals=lane.greeting.ordinals,
             greeting_counts=lane.greeting.counts,
             greeting_bytes=lane.greeting.nbytes,
-            **_offsets(lane),
+            **{region.name: region.offset for region in lane.regions},
         )
-
-
-def _offsets(lane: Lane) -> dict[str, int]:
-    return {region.name: region.offset for region in lane.regions}
 
 
 def _after(own: int, count: int) -> list[int]:
