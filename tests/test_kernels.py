@@ -1,6 +1,5 @@
 """What the compiler makes of the kernels: one GPU cannot show a scope or a fence to be wrong."""
 
-import functools
 import re
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from hybrid_ep.backend._nvshmem import link_nvshmem
 from hybrid_ep.backend._tuned import _abi
 from hybrid_ep.backend._tuned._kernels import families, kernel_spec
 from hybrid_ep.executor._planner import make_plan
-from hybrid_ep.jit import build, emit_ptx
+from hybrid_ep.jit import build
 from hybrid_ep.plan import Cluster, Shape
 from tests.responder.installs import install
 

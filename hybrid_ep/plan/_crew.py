@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Geometry(NamedTuple):
-    """A block has `workers` warps, each with a slot of four tiles in shared memory, and one more."""
+    """A block has `workers` warps, each with four tiles of shared memory, and one warp more."""
 
     workers: int
     tile_bytes: int

@@ -1,4 +1,4 @@
-"""The host side of the CUDA kernels, which the `intranode`, `nvshmem` and `ibgda` backends share."""
+"""The host side of the CUDA kernels, which `intranode`, `nvshmem` and `ibgda` share."""
 
 from hybrid_ep.backend._tuned._backend import TunedBackend
 from hybrid_ep.backend._tuned._transport import Transport

@@ -86,7 +86,7 @@ class TunedBackend(Backend):
         queue.set_tokens(words, call.routing.tokens)
         buffer = runtime.buffers.holding(call.y, "combine")
         words.crew = runtime.combine_crews[call.routing.spec.layout == "plain"]
-        # A call that lends must outlast its readers, and a started low-latency one waits for nobody.
+        # A call that lends waits for its readers, which a started low-latency one must not.
         if buffer and (queue.streamed or not turn.started):
             words.lends = buffer.number
         if not turn.started:

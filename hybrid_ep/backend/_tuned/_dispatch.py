@@ -79,8 +79,8 @@ class Dispatcher:
     def _count(self, spec: RouteSpec, queue: LaneQueue, words: Call) -> Routing:
         """Launches the count and waits for it.
 
-        While the host wakes and allocates, the kernel stages a token for each worker. It also writes
-        the route, unless room for the worst case would be too much for a handle to hold.
+        While the host wakes and allocates, the kernel stages a token for each worker. It also
+        writes the route, unless room for the worst case would be too much for a handle to hold.
         """
         route = queue.new_route(words) if queue.sizes.worst_case_is_small else None
         words.phases, words.lead = _abi.GREET | _abi.COUNT, MOVING.workers

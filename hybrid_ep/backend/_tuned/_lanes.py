@@ -78,6 +78,9 @@ class LaneQueue:
                 self.launch(kernel, words, reads)
             else:
                 join()
+                # The checkpoint may belong to a capture, which it must not outlive.
+                if reads and reads.checkpoint is join:
+                    reads.stream, reads.checkpoint = gpu.current(), None
             if (stream := gpu.current()) != allocator:
                 for tensor in tensors:
                     if tensor is not None:
