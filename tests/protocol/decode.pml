@@ -25,7 +25,7 @@
 #define LINK(from, to) ((from) * (RANKS - 1) + ((to) - (from) + RANKS - 1) % RANKS)
 #define LINKS (RANKS * (RANKS - 1))
 
-/* The receiver's memory for one sender, and the calls whose puts and signals the NIC still holds. */
+/* The receiver's memory for one sender, and by call the puts and signals that the NIC holds. */
 typedef Link {
   byte slot[2], greeted[2];
   byte puts, signals
