@@ -67,14 +67,14 @@ struct World {
 
   // Offsets in every rank's region. plan/_memory.py says which move by `parity_bytes` in odd calls.
   i64 parity_bytes;
-  i64 hello, greeted, greetings;
+  i64 hello, greeted, weighed, greetings;
   i64 outbox, outbox_notes, inbox, inbox_notes;
   i64 returns, returns_notes, marks, flags, ring, tips, values;
   // Offsets in a greeting, and its size.
   alignas(8) int greeting_ordinals, greeting_counts, greeting_bytes;
 };
 
-enum Phase : int { kGreet = 1, kCount = 2, kMove = 4 };
+enum Phase : int { kGreet = 1, kCount = 2, kMove = 4, kWeigh = 8 };
 enum Layout : int { kGrouped, kPlain, kBatched };
 enum Fp8Flag : int { kCast = 1, kRoundScale = 2, kPackScales = 4 };
 

@@ -1,6 +1,7 @@
 // A low-latency combine. kGreet sends and kMove receives, in one launch or in two.
 #include "roles/push.cuh"
 #include "roles/terms.cuh"
+#include "roles/weights.cuh"
 
 namespace hep {
 
@@ -18,7 +19,8 @@ __device__ __forceinline__ void push_sums(const Block& block, Worker& worker, Ch
     const HeldEntry entry(Route(block), channel.first_entry + job);
     const int home = entry.mailbox, index = block.index_at(entry.position);
     const Slot slot = outgoing_slot(block, home, home, index);
-    list_expert_rows(block, worker, entry);
+    list_expert_rows(block, worker, entry,
+                     block.call.phases & kWeigh ? landed_weights(block, home, index) : nullptr);
     const bool near = !Rail::kPresent || block.in_node(home);
     const Tip tip = tip_for(block, worker, home == world.rank, 0);
     if (near && lane_id() == 0) tip_at(block, home - world.first_rank, world.rank, index) = tip;
@@ -93,6 +95,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const bool works = warp_id() < kWorkers;
   Worker worker(warp_id());
 
+  if (call.phases & kWeigh && !trade_weights(block)) return;
   if (call.phases & kGreet) {
     if (works) push_sums(block, worker, channel);
     greet_everyone(block, [&](int rank) { return put_sums(block, channel, rank); });

@@ -55,7 +55,7 @@ __device__ __forceinline__ bool deliver_entry(const Block& block, Worker& worker
   const Call& call = block.call;
   const i64 row_bytes = block.world.hidden * call.item_bytes;
   worker.clear();
-  entry.for_each_row(block, [&](bool has, int target) {
+  entry.for_each_row(block, [&](bool has, int target, int) {
     worker.append(has, call.out + target * row_bytes, target);
   });
   if (worker.count == 0 || call.rows == 0) return false;

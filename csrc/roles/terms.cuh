@@ -6,13 +6,17 @@
 
 namespace hep {
 
-// Lists an entry's rows of the experts' output, in slot order, each tagged with its weight.
+// Lists an entry's rows of the experts' output, in slot order, each tagged with its weight: the
+// call's for that row, unless the token's weights have come `by_slot`.
 __device__ __forceinline__ void list_expert_rows(const Block& block, Worker& worker,
-                                                 const HeldEntry& entry) {
+                                                 const HeldEntry& entry,
+                                                 const float* by_slot = nullptr) {
   const Call& call = block.call;
   worker.clear();
-  entry.for_each_row(block, [&](bool has, int row) {
-    const u32 weight = has && call.weights ? __float_as_uint(call.weights[row]) : kUnitWeight;
+  entry.for_each_row(block, [&](bool has, int row, int slot) {
+    const bool weighted = has && (by_slot || call.weights);
+    const u32 weight =
+        weighted ? __float_as_uint(by_slot ? by_slot[slot] : call.weights[row]) : kUnitWeight;
     worker.append(has, call.x + row * call.x_stride, weight);
   });
 }

@@ -108,12 +108,13 @@ struct HeldEntry : Entry {
         visit(base + lane_id(), base ? high : low);
   }
 
-  // Calls `visit(has, row)` on every lane, once or twice, so that each row of the entry comes once.
+  // Calls `visit(has, row, slot)` on every lane, once or twice, so that each row of the entry comes
+  // once.
   template <class Visit>
   __device__ __forceinline__ void for_each_row(const Block& block, Visit visit) const {
     for_each_slot(block.world, [&](int slot, int target) {
       const int row = block.call.layout != kPlain ? target : slot == 0 ? plain_row : kElsewhere;
-      visit(row >= 0, row);
+      visit(row >= 0, row, slot);
     });
   }
 

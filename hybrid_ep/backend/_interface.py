@@ -129,7 +129,8 @@ class CombineCall:
     """Sums the rows of `y` for each token, returns `values` to their slots, or both.
 
     `y` is `[routing.rows, H]` with a unit column stride. `weights` and `values` are contiguous
-    float32, shaped like a dispatch's weights. `bias` and `out` are contiguous `[T, H]`.
+    float32, shaped like a dispatch's weights. `bias` and `out` are contiguous `[T, H]`. In place of
+    `weights`, a low-latency call may have `slot_weights`: the sender's own, contiguous `[T, K]`.
 
     All sums are float32 and start from zero. A rank adds a token's rows in slot order, each times
     its weight (rounded, not fused). A forwarder adds its node's ranks, and the home rank the nodes,
@@ -145,6 +146,7 @@ class CombineCall:
     values: torch.Tensor | None = None
     bias: torch.Tensor | None = None
     out: torch.Tensor | None = None
+    slot_weights: torch.Tensor | None = None
 
 
 @dataclass(slots=True)

@@ -94,13 +94,14 @@ class Calls:
             rows = as_rows(y if lease is None else self._buffers.accept("y", y, lease, route))
         except Exception:
             self._buffers.spare(y, handle._route if isinstance(handle, Handle) else None)
-            if args.topk_weights is not None and args.weights is None:
+            by_slot = args.topk_weights is not None and args.weights is None
+            if by_slot and not _carries_weights(self._protocol_of(handle, None)):
                 self._refuse(handle, None, False)  # The peers send their weights first.
             self._refuse(handle, None, started)
             raise
 
-        if topk_weights is not None:
-            weights = self.send_weights(route, topk_weights)
+        if topk_weights is not None and not _carries_weights(route.form.spec.low_latency):
+            weights, topk_weights = self.send_weights(route, topk_weights), None
         tracked = torch.is_grad_enabled() and needs_grad(y, weights, bias, anchor_of(handle), out)
         inputs = None
         if tracked:
@@ -110,14 +111,16 @@ class Calls:
         direct = out if out is not None and not tracked and _can_fill(out, y, bias) else None
         lease = lease or self._buffers.lent_for(route)
         try:
-            transfer = turns.combine(route, rows, weights, None, bias, direct, place)
+            transfer = turns.combine(route, rows, weights, None, bias, direct, place, topk_weights)
         finally:
             end(lease)
         copy_to = out if direct is None else None
         if place is None:
             return self._combined(transfer.result, handle, inputs, copy_to)
         result = partial(self._combined, transfer.result, handle, inputs, copy_to)
-        return self._pending(place, transfer, lease, (args, rows, weights, bias), result)
+        return self._pending(
+            place, transfer, lease, (args, rows, weights, topk_weights, bias), result
+        )
 
     def combine_weights(self, values: Tensor, handle: Handle) -> Tensor:
         try:
@@ -285,12 +288,21 @@ class Calls:
         return Pending(collect)
 
     def _refuse(self, handle: object, low_latency: bool | None, started: bool) -> None:
-        """Where the handle itself is wrong, the peers' is most likely the latest."""
+        self.turns.refuse(self._protocol_of(handle, low_latency), started)
+
+    def _protocol_of(self, handle: object, low_latency: bool | None) -> bool:
+        """Whether a call is low-latency. If its handle is wrong, the peers' is likely the latest."""
         if isinstance(handle, Handle) and handle._route.owner is self:
-            low_latency = handle._route.form.spec.low_latency
-        elif handle is not None or low_latency is None:
-            low_latency = self._was_low_latency
-        self.turns.refuse(low_latency, started)
+            return handle._route.form.spec.low_latency
+        return self._was_low_latency if handle is not None or low_latency is None else low_latency
+
+
+def _carries_weights(low_latency: bool) -> bool:
+    """Whether a combine takes the sender's weights to the experts within its own turn.
+
+    That saves a launch, but leaves no tensor of them for a backward pass.
+    """
+    return low_latency and not torch.is_grad_enabled()
 
 
 def _detached(*tensors: Tensor | None) -> list[Any]:

@@ -6,7 +6,7 @@ from hybrid_ep.plan import Cluster, Plan, Shape, Stage, Tuning
 from hybrid_ep.topology import Topology
 
 _DEFAULT_SMS = 16
-_CHUNK_BYTES = 128 << 10
+_CHUNK_BYTES = 256 << 10
 """A rail message of this size costs the NIC little more than its bytes."""
 _RAIL_RING_BYTES = 128 << 20
 """Chunks shrink on large clusters to keep one direction's rings within this."""

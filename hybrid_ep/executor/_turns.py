@@ -83,12 +83,21 @@ class Turns:
         bias: Tensor | None = None,
         out: Tensor | None = None,
         place: int | None = None,
+        slot_weights: Tensor | None = None,
     ) -> Transfer[Combined]:
         form = route.form
         age = self.count - route.born
-        key = (_COMBINE, form.key, age, y is None, weights is None, values is None)
+        key = (
+            _COMBINE,
+            form.key,
+            age,
+            y is None,
+            weights is None,
+            values is None,
+            slot_weights is None,
+        )
         turn = self._take(key, form.spec.low_latency, place)
-        call = CombineCall(turn, route.routing, y, weights, values, bias, out)
+        call = CombineCall(turn, route.routing, y, weights, values, bias, out, slot_weights)
         return self._run(self._combine, call, False)
 
     def refuse(self, low_latency: bool, started: bool) -> None:

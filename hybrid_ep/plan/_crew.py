@@ -21,8 +21,6 @@ MOVING = Geometry(15, 3584)
 SUMMING = Geometry(23, 2048)
 """For a streamed combine. A warp sums a tile in registers, so smaller tiles allow more warps."""
 
-_E, _N, _H, _S, _HX, _IX = 10, 6, 3, 2, 0, 1
-
 
 class Role(IntEnum):
     """Mirrors `Role` in csrc/core/crew.cuh."""
@@ -64,24 +62,23 @@ def dispatch_crew(sms: int, rails: bool) -> Crew:
 def combine_crew(sms: int, rails: bool, plain: bool) -> Crew:
     """In the plain layout a rank has nothing to add, so its sum needs fewer warps.
 
-    Across nodes, blocks work in pairs on two channels: one sums this rank's experts, and the other
-    is the forwarder. An odd block out does both.
+    Across nodes, blocks work in pairs on two channels: one sums this rank's experts and its
+    tokens' nodes, and the other is the forwarder. An odd block out does both.
     """
     if not rails:
         summers = 11 if plain else 14
         warps = {Role.HERALD: 1, Role.RANK_SUM: summers, Role.NODE_SUM: SUMMING.workers - summers}
         return tuple(_teams(warps, channel) for channel in range(sms))
 
-    experts = {Role.RANK_SUM: _E, Role.HOME_SUM: _HX, Role.INVITE: _IX}
-    forwarder = {Role.NODE_SUM: _N, Role.HOME_SUM: _H, Role.SEND: _S, Role.INVITE: 1 - _IX}
-    inviter = {Role.INVITE: 1, Role.HOME_SUM: 3}
+    own = {Role.RANK_SUM: 8, Role.HOME_SUM: 3}
+    forwarder = {Role.NODE_SUM: 8, Role.SEND: 2, Role.INVITE: 1}
     herald = {Role.HERALD: 1}
     blocks = []
     for even in range(0, sms - 1, 2):
-        for warps in (experts, forwarder):
+        for warps in (own, forwarder):
             blocks.append(_teams(herald | warps, even) + _teams(warps, even + 1))
     if sms % 2:
-        blocks.append(_teams(herald | experts | forwarder | inviter, sms - 1))
+        blocks.append(_teams(herald | own | forwarder, sms - 1))
     return tuple(blocks)
 
 

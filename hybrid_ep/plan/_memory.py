@@ -115,7 +115,9 @@ def _decode_lane(cluster: Cluster, shape: Shape, tuning: Tuning) -> Lane:
         "greeted": cluster.ranks * channels * _WORD,
         "greetings": cluster.ranks * channels * greeting.nbytes,
         "hello": max(cluster.node_sizes) * channels * _WORD,
+        "weighed": cluster.ranks * channels * _WORD,
         "tips": slots * _TIP_BYTES,
+        "values": cluster.ranks * channels * round_up(4 * channel_tokens * shape.top_k, 16),
         **_area(shape, "inbox", slots),
         **_area(shape, "outbox", slots if len(cluster.nodes) > 1 else 0),
     }

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-DEFAULT_BEDS = ("torch:1x3", "torch:2x2")
+DEFAULT_BEDS = ("torch:1x3", "torch:2x2", "emulated:1x3", "ibgda_emulated:2x2")
 GPU_BACKENDS = ("intranode", "nvshmem", "ibgda")
 
 

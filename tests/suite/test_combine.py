@@ -14,7 +14,9 @@ def test_weights_from_either_end(world, mode):
     got = trip.dispatch()
     weights = trip.spread(trip.oracle.everyone("weights"), got, math.nan).to(world.device)
     trip.check_combine(trip.combine(got, weights=weights), weighted=True)
-    trip.check_combine(trip.combine(got, topk_weights=trip.weights), weighted=True)
+    for grad in (True, False):  # Without, a low-latency combine carries the weights itself.
+        with torch.set_grad_enabled(grad):
+            trip.check_combine(trip.combine(got, topk_weights=trip.weights), weighted=True)
     trip.check_combine(trip.combine(got))
 
 

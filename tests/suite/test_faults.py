@@ -108,3 +108,12 @@ def test_a_rank_without_memory_for_its_output_leaves_nobody_waiting(world, max_r
             rig.ep.check()
     rig.round_trips(modes=("grouped",))
     rig.ep.check()
+
+
+@several
+def test_a_rank_refuses_a_decode_combine_that_carries_weights(world):
+    rig = Rig(world)
+    trip = Trip(rig, 1, low_latency=True)
+    got, weights = trip.dispatch(), trip.weights[:, 1:] if world.rank == 1 else trip.weights
+    with torch.no_grad():
+        fails(rig, 1, InputError, lambda: trip.combine(got, topk_weights=weights))

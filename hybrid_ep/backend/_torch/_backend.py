@@ -205,7 +205,15 @@ class TorchBackend(Backend):
 
     def _combine_rows(self, call: CombineCall, y: torch.Tensor) -> torch.Tensor:
         path: Path = call.routing.state
-        weights = None if call.weights is None else call.weights.reshape(-1)
+        weights = call.weights
+        if call.slot_weights is not None:
+            cargo = Cargo(
+                DispatchCall(call.turn, call.routing.spec, None, weights=call.slot_weights)
+            )
+            for hop in path.hops:
+                self._carry(cargo, hop)
+            weights = cargo.deliver(call.routing, path.arrangement).weights
+        weights = None if weights is None else weights.reshape(-1)
         add_up = partial(path.arrangement.summation, y, weights=weights)
         for hop in reversed(path.hops):
             add_up = partial(hop.summation, hop.back(self._link, y, add_up))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import NamedTuple
 
-GREET, COUNT, MOVE = 1, 2, 4
+GREET, COUNT, MOVE, WEIGH = 1, 2, 4, 8
 LAYOUTS = {"grouped": 0, "plain": 1, "batched": 2}
 CAST, ROUND_SCALE, PACK_SCALES = 1, 2, 4
 REFUSED, BAD_ID, OVERFLOWED = 2**64 - 1, 2**64 - 2, 2**64 - 3
@@ -54,6 +54,7 @@ class World(NamedTuple):
     parity_bytes: int = 0
     hello: int = 0
     greeted: int = 0
+    weighed: int = 0
     greetings: int = 0
     outbox: int = 0
     outbox_notes: int = 0

@@ -92,8 +92,8 @@ class TunedBackend(Backend):
         if not turn.started:
             queue.launch(queue.combine, words, buffer)
             return Transfer(sums)
-        inputs = (call.y, call.weights, call.values, call.bias, call.routing.state.memory)
-        used = (*inputs, sums.out, sums.values)
+        inputs = (call.y, call.weights, call.slot_weights, call.values, call.bias)
+        used = (*inputs, call.routing.state.memory, sums.out, sums.values)
         return Transfer(sums, queue.start(queue.combine, words, buffer, used))
 
     def refuse(self, lane: int | None) -> None:
@@ -183,6 +183,9 @@ class TunedBackend(Backend):
             words.note_pitch = round_up(4 * shape.top_k, 16)
         if call.weights is not None:
             words.weights = call.weights.data_ptr()
+        elif call.slot_weights is not None:
+            words.weights = call.slot_weights.data_ptr()
+            words.phases |= _abi.WEIGH
         if call.bias is not None:
             words.bias = call.bias.data_ptr()
         return Combined(out, values)

@@ -65,7 +65,7 @@ class LaneQueue:
         """
         gpu, allocator = self._gpu, self.caller
         if not self.streamed:
-            words.phases = _abi.GREET
+            words.phases &= ~_abi.MOVE
         self.launch(kernel, words, reads)
         join = gpu.checkpoint(self.stream) if self.streamed else None
         if reads:

@@ -209,15 +209,17 @@ class Buffer(LowLatencyMode):
     def _layout(self, ids: Tensor, experts: int) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
         ranks, nodes = self.group_size, self.runtime.cluster.nodes
         tokens, experts = matrix("topk_idx", ids).shape[0], expert_count(experts, ranks)
-        # -1 lands in a spare column. Any other wrong id is for the dispatch to report.
-        chosen = ids.new_zeros((tokens, experts + 1), dtype=torch.bool)
-        chosen = chosen.scatter_(1, ids.long() % (experts + 1), True)[:, :experts]
-        in_rank = chosen.unflatten(1, (ranks, experts // ranks)).any(2)
+        # -1 lands in a spare place. Any other wrong id is for the dispatch to report.
+        places = ids.long() % (experts + 1)
+        by_expert = ids.new_zeros(experts + 1, dtype=torch.int32)
+        by_expert.scatter_(0, places.flatten(), 1, reduce="add")
+        in_rank = ids.new_zeros((ranks + 1, tokens), dtype=torch.bool)
+        in_rank = in_rank.scatter_(0, (places // (experts // ranks)).t(), True)[:ranks].t()
         by_node = None
         if len(nodes) > 1:
             in_node = [part.any(1) for part in in_rank.split(list(map(len, nodes)), 1)]
             by_node = torch.stack(in_node).sum(1, dtype=torch.int32)
-        return in_rank.sum(0, dtype=torch.int32), by_node, chosen.sum(0, dtype=torch.int32), in_rank
+        return in_rank.sum(0, dtype=torch.int32), by_node, by_expert[:experts], in_rank
 
     def _routing(self, ids: Any, in_rank: Any, by_expert: Any) -> tuple[Tensor, int]:
         """The ids, and the number of experts. Without ids, each rank stands for one expert."""

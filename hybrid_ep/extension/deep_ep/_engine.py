@@ -83,23 +83,21 @@ class Engine:
     def holds(self, need: Need) -> bool:
         return need.tokens <= self.ep.max_tokens and need.top_k <= self.ep.top_k
 
-    def run(self, call: Callable[["Engine"], T], turns: int = 1, started: bool = False) -> T:
-        """A call that fails before it has taken its `turns` refuses the rest, to tell the peers."""
-        ep = self.ep
+    def run(self, call: Callable[["Engine"], T], started: bool = False) -> T:
+        """A call that fails before it has taken its turn refuses it, to tell the peers."""
         if capturing():
             self._entry.captured = True
-        due = _internals.turns_taken(ep) + turns
+        turns = _internals.turns_taken(self.ep)
         try:
             with torch.no_grad():
                 return call(self)
         except Exception:
-            self.refuse(due - _internals.turns_taken(ep), started)
+            if _internals.turns_taken(self.ep) == turns:
+                self.refuse(started)
             raise
 
-    def refuse(self, turns: int = 1, started: bool = False) -> None:
-        """Of a started call's turns, only the last is started."""
-        for left in range(turns, 0, -1):
-            _internals.refuse(self.ep, self.ep.decode_tokens > 0, started and left == 1)
+    def refuse(self, started: bool = False) -> None:
+        _internals.refuse(self.ep, self.ep.decode_tokens > 0, started)
 
     def settle(self) -> Error | None:
         """Waits for all calls, and gives their fault. Raises it if the executor is broken."""

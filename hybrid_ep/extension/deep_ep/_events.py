@@ -18,15 +18,19 @@ class EventHandle:
     """What is on the current stream at its construction."""
 
     def __init__(self) -> None:
-        self._event = None
+        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        self._event = None if self._stream is None else self._stream.record_event()
         self._captured = capturing()
-        if torch.cuda.is_initialized():
-            self._event = torch.cuda.current_stream().record_event()
 
     def current_stream_wait(self) -> None:
-        # A wait cannot cross the edge of a capture, which orders the two sides anyway.
-        if self._event is not None and self._captured == capturing():
+        # A wait cannot cross the edge of a capture, which orders the two sides anyway. Inside one,
+        # it is this wait that brings another stream into the capture.
+        if self._event is not None and (self._in_capture() if self._captured else not capturing()):
             torch.cuda.current_stream().wait_event(self._event)
+
+    def _in_capture(self) -> bool:
+        with torch.cuda.stream(self._stream):
+            return capturing()
 
 
 class EventOverlap:

@@ -89,13 +89,15 @@ class Fleet:
         need, send = prepare()
         return self._grow(need).run(send)
 
-    def ticket(self, handle: Any, kind: type[T], turns: int = 1, started: bool = False) -> T:
-        """`handle`, if it is of `kind`. Low-latency calls are those of two `turns`."""
+    def ticket(
+        self, handle: Any, kind: type[T], low_latency: bool | None = False, started: bool = False
+    ) -> T:
+        """`handle`, if it is of `kind`. `low_latency` is None for a call that takes no turn."""
         self._require_open()
         if isinstance(handle, kind):
             return handle
-        if (engine := self._latest.get(turns > 1)) is not None:
-            engine.refuse(turns, started)
+        if low_latency is not None and low_latency in self._latest:
+            self._latest[low_latency].refuse(started)
         raise InputError(
             f"handle is a {type(handle).__name__}: pass the one that this call's dispatch returned"
         )

@@ -24,8 +24,6 @@ NO_MASKS = "the engine cannot mask a rank, and raises PeerError when one fails"
 _NO_NVFP4 = "rows travel as they are or as FP8, so turn NVFP4 dispatch off"
 _NO_COSTS = "waits are not timed for each call, so leave it out"
 _NO_OVERLAP = "a combine starts when its rows are whole, so turn single-batch overlap off"
-# A combine first takes the sender's weights to the experts' ranks.
-_COMBINE_TURNS = 2
 
 
 @dataclass(slots=True, eq=False)
@@ -147,7 +145,7 @@ class LowLatencyMode:
         num_sms: int = 0,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """The weighted sums, an event and a hook. The keywords after `overlap` only serve it."""
-        ticket = self.runtime.ticket(handle, DecodeTicket, _COMBINE_TURNS, return_recv_hook)
+        ticket = self.runtime.ticket(handle, DecodeTicket, True, return_recv_hook)
 
         def send(engine: Engine) -> tuple[Tensor, Hook]:
             _reject("it is lossy, and sums always travel in full", use_logfmt=use_logfmt)
@@ -170,7 +168,7 @@ class LowLatencyMode:
             return sums, hook
 
         (sums, hook), event = self._comm.run(
-            lambda: ticket.engine.run(send, _COMBINE_TURNS, return_recv_hook),
+            lambda: ticket.engine.run(send, return_recv_hook),
             (x, topk_idx, topk_weights, out),
             None,
             async_finish,
@@ -179,7 +177,7 @@ class LowLatencyMode:
 
     def get_next_low_latency_combine_buffer(self, handle: DecodeTicket) -> Tensor:
         """Fill it, and then combine with `zero_copy=True`."""
-        ticket = self.runtime.ticket(handle, DecodeTicket, turns=0)
+        ticket = self.runtime.ticket(handle, DecodeTicket, low_latency=None)
         routing = ticket.handle
         # An inference tensor would not count the writes to it.
         with torch.inference_mode(False):
