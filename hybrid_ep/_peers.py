@@ -52,7 +52,7 @@ class Peers:
         timeout = self.timeout if timeout is None else timeout
         self._round += 1
         keys = [f"gather/{self._round}/{rank}" for rank in range(self.size)]
-        self.store.set(keys[self.rank], pickle.dumps(value))
+        self.store.set(keys[self.rank], pickle.dumps(value))  # type: ignore[arg-type]
         deadline = time.monotonic() + timeout
         pause = 1e-4
         while not self.store.check(keys):

@@ -291,7 +291,7 @@ class Calls:
         self.turns.refuse(self._protocol_of(handle, low_latency), started)
 
     def _protocol_of(self, handle: object, low_latency: bool | None) -> bool:
-        """Whether a call is low-latency. If its handle is wrong, the peers' is likely the latest."""
+        """Whether a call is low-latency. For a wrong handle, guess that of the latest dispatch."""
         if isinstance(handle, Handle) and handle._route.owner is self:
             return handle._route.form.spec.low_latency
         return self._was_low_latency if handle is not None or low_latency is None else low_latency

@@ -54,7 +54,7 @@ class Report:
         self, allocate: Callable[[int], HostWords], rank: int, ranks: int, experts: int
     ) -> None:
         self._memory = allocate(_WORDS + ranks + experts)
-        self._words = memoryview(self._memory.array).cast("B").cast("Q")
+        self._words = self._memory.array.data.cast("B").cast("Q")
         self._rank, self._ranks, self._experts = rank, ranks, experts
         self._tickets = 0
         self.address = self._memory.address
