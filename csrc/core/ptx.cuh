@@ -143,6 +143,11 @@ __device__ __forceinline__ void bulk_store(void* global, const void* shared, u32
       : "memory");
 }
 
+// Asks for bytes to be brought into L2.
+__device__ __forceinline__ void bulk_prefetch(const void* global, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes) : "memory");
+}
+
 // Closes a group of this thread's bulk stores.
 __device__ __forceinline__ void bulk_commit() {
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");

@@ -7,6 +7,15 @@
 
 namespace hep {
 
+// Starts the channel's first rows on their way from memory, while their ids are worked through.
+__device__ __forceinline__ void prefetch_tokens(const Block& block) {
+  const Call& call = block.call;
+  if (!call.pitch || warp_id() >= block.tokens_in(blockIdx.x)) return;
+  const char* row = call.x + (block.first_token(blockIdx.x) + warp_id()) * call.x_stride;
+  const int bytes = block.world.hidden * (call.fp8 & kCast ? kItemBytes : call.item_bytes);
+  if (!is_ragged(row, bytes) && ptx::elect()) ptx::bulk_prefetch(row, bytes);
+}
+
 // Writes each token to every rank of this node that wants it, and once to the outbox for the rest.
 __device__ __forceinline__ void push_tokens(const Block& block, Worker& worker) {
   const World& world = block.world;
@@ -57,6 +66,7 @@ __device__ __forceinline__ void deliver_landed(const Block& block, Worker& worke
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     decode_dispatch(const __grid_constant__ World world, const __grid_constant__ Call call) {
   Block block(world, call);
+  if (call.phases & kGreet) prefetch_tokens(block);
   const bool alive = block.open();
   const bool works = warp_id() < kWorkers;
   Worker worker(warp_id());
@@ -69,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (!(call.phases & kMove)) return;
 
   const bool skipped = !alive || !await_everyone(block) || !all_agree(block);
-  if (call.routes) receive_routing(block, skipped);
+  if (call.routes) receive_routing(block, skipped, /*has_owners=*/true);
   if (works && !skipped) deliver_landed(block, worker);
   if (call.route) fill_gaps(block);
 }

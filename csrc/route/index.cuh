@@ -92,12 +92,13 @@ __device__ __forceinline__ void list_gaps(const Block& block, const Tally& tally
 }
 
 // The whole block calls it, once it has counted. A skipped call gets an empty routing.
-__device__ __forceinline__ void build_route(const Block& block, const Tally& tally, bool skipped) {
+__device__ __forceinline__ void build_route(const Block& block, const Tally& tally, bool skipped,
+                                            bool has_owners) {
   const int longest = skipped ? block.tokens_in(blockIdx.x) : block.shared.longest;
   // The last block has the fewest tokens.
   if (blockIdx.x == gridDim.x - 1) summarise(block, tally);
   list_gaps(block, tally);
-  list_owners(block, longest, skipped);
+  if (skipped || !has_owners) list_owners(block, longest, skipped);
   const int entries = skipped ? 0 : list_entries(block, tally, longest);
   if (threadIdx.x == 0)
     Route(block).channel(blockIdx.x) = {static_cast<int>(*tally.entries_before), entries, longest,
@@ -105,11 +106,13 @@ __device__ __forceinline__ void build_route(const Block& block, const Tally& tal
 }
 
 // The destination's half of routing, as far as this launch takes it. The whole block calls it.
-__device__ __forceinline__ void receive_routing(const Block& block, bool skipped) {
+// `has_owners` says that `announce` has written all the owners that the route needs.
+__device__ __forceinline__ void receive_routing(const Block& block, bool skipped,
+                                                bool has_owners = false) {
   const Tally tally(block);
   tally.count(skipped);
   if (block.call.phases & kCount && blockIdx.x == 0) report_counts(block, tally, skipped);
-  if (block.call.route) build_route(block, tally, skipped);
+  if (block.call.route) build_route(block, tally, skipped, has_owners);
   ptx::fence_async_shared();  // The scratch becomes slots again.
   __syncthreads();
 }

@@ -75,6 +75,8 @@ inline void bulk_load(void* shared, const void* global, u32 bytes, u64* barrier,
   emulator::bulk_load(shared, global, bytes, barrier);
 }
 
+inline void bulk_prefetch(const void*, u32) {}
+
 inline void bulk_store(void* global, const void* shared, u32 bytes, u64) {
   emulator::bulk_store(global, shared, bytes);
 }
