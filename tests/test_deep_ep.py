@@ -241,13 +241,13 @@ def test_graphs_of_mixed_sizes_replay_in_any_order_between_normal_calls(world):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             out = layer()
-        return graph, static, out
+        return graph, static, out, gains  # The graph reads `gains`, and does not keep it alive.
 
     with opened(world, "Buffer") as buffer:
         by_size = {most: captured(most) for most in (1, 4)}
         for seed, most in enumerate((1, 4, 1)):
             normal_trip(buffer, Batch(world, seed=seed))()
-            graph, static, out = by_size[most]
+            graph, static, out, _ = by_size[most]
             batch = Batch(world, static.sizes, seed)
             for name in ("x", "ids", "weights"):
                 getattr(static, name).copy_(getattr(batch, name))

@@ -110,6 +110,11 @@ class _Stopwatch:
         self._world = world
         self._began = 0.0
 
+    def meet(self) -> None:
+        if self._world.shared_gpu:
+            self._world.synchronize()
+            self._world.gather(None)
+
     def start(self) -> None:
         self._world.gather(None)
         self._began = time.perf_counter()
@@ -128,6 +133,8 @@ def _step(
     got = ep.dispatch(batch.x, batch.ids, batch.weights)
     watch.lap("dispatch")
     y = got.x
+    # On a shared GPU, a peer's waiting kernel could hold the SMs that this rank's GEMMs need.
+    y.register_hook(lambda _: watch.meet())
     if experts:
         y = torch.cat(list(map(_swiglu, got.x.split(got.host_counts), experts)))
     watch.lap("experts")
