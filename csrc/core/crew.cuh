@@ -102,10 +102,10 @@ struct KnownMarks {
 __device__ __forceinline__ bool await_node(const Block& block, Step step, Role role, int channel,
                                            u32 position) {
   const int ranks = block.world.node_size;
-  ROLLED for (int local = lane_id(); local - lane_id() < ranks;
-              local +=
-              kWarpSize) if (!await_stamp(block, step, mark(block, role, channel, local, position),
-                                          local < ranks)) return false;
+  ROLLED for (int local = lane_id(); local - lane_id() < ranks; local += kWarpSize) {
+    if (!await_stamp(block, step, mark(block, role, channel, local, position), local < ranks))
+      return false;
+  }
   return true;
 }
 
@@ -135,9 +135,10 @@ __device__ __forceinline__ void publish_to_node(const Block& block, u32 teams, i
     const int team = __ffs(teams) - 1;
     const i64 their_offset = __shfl_sync(kAllLanes, offset, team);
     const u64 their_word = __shfl_sync(kAllLanes, word, team);
-    ROLLED for (int local = lane_id(); local < block.world.node_size;
-                local += kWarpSize) if (local != block.local())
+    ROLLED for (int local = lane_id(); local < block.world.node_size; local += kWarpSize) {
+      if (local != block.local())
         ptx::store_relaxed(at<u64>(block.shared.regions[local], their_offset), their_word);
+    }
   }
 }
 

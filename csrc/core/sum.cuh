@@ -66,7 +66,7 @@ __device__ __forceinline__ void sum_tiles(Worker& worker, char* out, int begin, 
   };
 
   worker.reclaim();
-  ROLLED for (int tile = 0; tile < kSumTile; ++tile) fetch_next(tile);
+  ROLLED for (int tile = 0; tile < kSumTile; ++tile) { fetch_next(tile); }
 
   int tile = 0;
   ROLLED for (int offset = begin; offset < end; offset += kTileBytes) {

@@ -120,8 +120,9 @@ struct Worker {
   __device__ void scatter(int offset, int bytes, Use use) const {
     ptx::fence_async_shared();
     __syncwarp();
-    ROLLED for (int place = 0; place < count; ++place)
-        issue_store(0, row(place) + offset, bytes, use);
+    ROLLED for (int place = 0; place < count; ++place) {
+      issue_store(0, row(place) + offset, bytes, use);
+    }
     ptx::bulk_commit();
   }
 

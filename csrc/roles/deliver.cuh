@@ -43,8 +43,9 @@ __device__ __forceinline__ void deliver_note(const Block& block, const Worker& w
     const u32 value = call.fp8 & kPackScales
                           ? pack_exponents(scales + 4 * word, call.scale_words - 4 * word)
                           : scales[word];
-    ROLLED for (int target = 0; target < worker.count; ++target)
-        output_scale(call, worker.tag(target), word) = value;
+    ROLLED for (int target = 0; target < worker.count; ++target) {
+      output_scale(call, worker.tag(target), word) = value;
+    }
   }
 }
 
@@ -67,7 +68,9 @@ __device__ __forceinline__ bool deliver_entry(const Block& block, Worker& worker
 template <class Unit>
 __device__ __forceinline__ void fill_across_grid(Unit* units, i64 count, Unit value) {
   ROLLED for (i64 unit = blockIdx.x * kThreads + threadIdx.x; unit < count;
-              unit += gridDim.x * kThreads) units[unit] = value;
+              unit += gridDim.x * kThreads) {
+    units[unit] = value;
+  }
 }
 
 // Zeroes the rows and scales between experts. The blocks share each gap.
@@ -82,8 +85,9 @@ __device__ __forceinline__ void zero_padding(const Block& block, Gap gap) {
     fill_across_grid<char>(first, rows * row_bytes, 0);
   const u32 words = output_scale_words(call);
   ROLLED for (u32 cell = blockIdx.x * kThreads + threadIdx.x; cell < rows * words;
-              cell += gridDim.x * kThreads)
-      output_scale(call, gap.begin + cell / words, cell % words) = 0;
+              cell += gridDim.x * kThreads) {
+    output_scale(call, gap.begin + cell / words, cell % words) = 0;
+  }
 }
 
 // Fills in what no token writes. The whole grid calls it.
@@ -111,7 +115,7 @@ __device__ __forceinline__ void fill_gaps(const Block& block) {
 // After a failure, a warp leaves no id unwritten, since the caller's queued kernels index by them.
 __device__ __forceinline__ void void_ids(const Block& block) {
   const i64 ids = block.call.topk_ids ? static_cast<i64>(block.call.rows) * block.world.top_k : 0;
-  ROLLED for (i64 id = lane_id(); id < ids; id += kWarpSize) block.call.topk_ids[id] = -1;
+  ROLLED for (i64 id = lane_id(); id < ids; id += kWarpSize) { block.call.topk_ids[id] = -1; }
 }
 
 // Pulls each entry from the outbox of its source, or from the inbox of its forwarder.

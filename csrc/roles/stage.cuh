@@ -17,15 +17,19 @@ __device__ __forceinline__ void stage_note(const Block& block, int targets, i64 
                                            NoteOf note_of) {
   const Call& call = block.call;
   const auto spread = [&](int word, u32 value) {
-    ROLLED for (int target = 0; target < targets; ++target) note_of(target)[word] = value;
+    ROLLED for (int target = 0; target < targets; ++target) { note_of(target)[word] = value; }
   };
-  if (call.weights)
-    ROLLED for (int slot = lane_id(); slot < block.world.top_k; slot += kWarpSize)
-        spread(slot, __float_as_uint(call.weights[token * block.world.top_k + slot]));
-  if (call.scales)
-    ROLLED for (int word = lane_id(); word < call.scale_words; word += kWarpSize)
-        spread(scales_in_note(block) + word,
-               call.scales[token * call.scale_row_stride + word * call.scale_column_stride]);
+  if (call.weights) {
+    ROLLED for (int slot = lane_id(); slot < block.world.top_k; slot += kWarpSize) {
+      spread(slot, __float_as_uint(call.weights[token * block.world.top_k + slot]));
+    }
+  }
+  if (call.scales) {
+    ROLLED for (int word = lane_id(); word < call.scale_words; word += kWarpSize) {
+      spread(scales_in_note(block) + word,
+             call.scales[token * call.scale_row_stride + word * call.scale_column_stride]);
+    }
+  }
 }
 
 // Sends `span` of a token to every row of the worker's list. `note_of(target)` is that row's note.
@@ -40,9 +44,10 @@ __device__ __forceinline__ void stage_token(const Block& block, Worker& worker, 
           const int first = offset / kItemBytes, items = bytes / kItemBytes;
           const SlotScales scales = cast_slot(worker.tile(0), items, call.fp8 & kRoundScale);
           worker.scatter(first, round_up(items, 16), kAgain);
-          ROLLED for (int target = 0; target < worker.count; ++target)
-              scales.store(note_of(target) + scales_in_note(block) + first / kScaleGroup,
-                           ceil_div(items, kScaleGroup));
+          ROLLED for (int target = 0; target < worker.count; ++target) {
+            scales.store(note_of(target) + scales_in_note(block) + first / kScaleGroup,
+                         ceil_div(items, kScaleGroup));
+          }
         });
   } else {
     worker.broadcast(row, span, call.item_bytes, kOnce, kAgain);
@@ -65,8 +70,9 @@ __device__ __forceinline__ void stage_lead(const Block& block) {
   if (warp_id() >= kWorkers) return;
   Worker worker(warp_id());
   const int end = min(block.call.lead, block.tokens_in(blockIdx.x));
-  ROLLED for (int index = warp_id(); index < end; index += kWorkers)
-      stage_in_outbox(block, worker, block.first_token(blockIdx.x) + index);
+  ROLLED for (int index = warp_id(); index < end; index += kWorkers) {
+    stage_in_outbox(block, worker, block.first_token(blockIdx.x) + index);
+  }
   worker.settle();
 }
 

@@ -83,8 +83,9 @@ __device__ __forceinline__ void announce(const Block& block, u16* owners = nullp
   const int tokens = block.tokens_in(blockIdx.x);
   const int steps = ceil_div(tokens * slot_stride(world), kWarpSize);
   const int warps = max(1, min(min(kWarps, kScratchWords / words), steps));
-  ROLLED for (int word = threadIdx.x; word < warps * words; word += kThreads)
-      block.scratch()[word] = 0;
+  ROLLED for (int word = threadIdx.x; word < warps * words; word += kThreads) {
+    block.scratch()[word] = 0;
+  }
   __syncthreads();
 
   const int run = ceil_div(tokens, warps);

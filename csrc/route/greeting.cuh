@@ -163,8 +163,9 @@ __device__ __forceinline__ void report_skip(const Block& block) {
   const Heard heard(block.call);
   ROLLED for (int source = threadIdx.x; source < world.ranks; source += kThreads) {
     Heading heading{};
-    ROLLED for (int channel = 0; channel < heard.count && heading.said != kBadId; ++channel)
-        heading = greeting_of(block, world.sources[source], heard.first + channel).heading();
+    ROLLED for (int channel = 0; channel < heard.count && heading.said != kBadId; ++channel) {
+      heading = greeting_of(block, world.sources[source], heard.first + channel).heading();
+    }
     world.said[source] = heading.said;
     if (source == world.rank)
       record = {0, 0, 0, static_cast<u64>(heading.bad_token), static_cast<u64>(heading.bad_id)};

@@ -23,8 +23,9 @@ __device__ __forceinline__ int write_targets(const Block& block, const Tally& ta
                                              int* targets) {
   const bool plain = block.call.layout == kPlain;
   const int plain_row = plain ? tally.row(source, tally.experts, ordinals[__ffsll(mine) - 1]) : 0;
-  ROLLED for (int slot = 0; slot < block.world.top_k; ++slot) if (!(mine >> slot & 1))
-      targets[slot] = kElsewhere;
+  ROLLED for (int slot = 0; slot < block.world.top_k; ++slot) {
+    if (!(mine >> slot & 1)) targets[slot] = kElsewhere;
+  }
   ROLLED for (; mine; mine &= mine - 1) {
     const int slot = __ffsll(mine) - 1, expert = seats[slot] - tally.first_seat;
     if (plain)

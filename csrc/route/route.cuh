@@ -104,8 +104,9 @@ struct HeldEntry : Entry {
   // Calls `visit(slot, target)` on every lane, once or twice. Slots past top_k are kElsewhere.
   template <class Visit>
   __device__ __forceinline__ void for_each_slot(const World& world, Visit visit) const {
-    ROLLED for (int base = 0; base < world.top_k; base += kWarpSize)
-        visit(base + lane_id(), base ? high : low);
+    ROLLED for (int base = 0; base < world.top_k; base += kWarpSize) {
+      visit(base + lane_id(), base ? high : low);
+    }
   }
 
   // Calls `visit(has, row, slot)` on every lane, once or twice, so that each row of the entry comes

@@ -109,8 +109,9 @@ struct Tally {
 // Wakes a host that waits to size the output. One block calls it.
 __device__ __forceinline__ void report_counts(const Block& block, const Tally& tally,
                                               bool skipped) {
-  ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads)
-      block.world.host_counts[expert] = tally.counts[expert];
+  ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads) {
+    block.world.host_counts[expert] = tally.counts[expert];
+  }
   Report& report = *block.world.report;
   if (threadIdx.x == 0) {
     report.skipped = skipped;
@@ -124,8 +125,9 @@ __device__ __forceinline__ void report_counts(const Block& block, const Tally& t
 // Replaces the experts' counts by those of the plain rows that fit. The whole block calls it.
 __device__ __forceinline__ void recount_plain(const Block& block, const Tally& tally, u32* counts) {
   const World& world = block.world;
-  ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads) counts[expert] =
-      0;
+  ROLLED for (int expert = threadIdx.x; expert < tally.experts; expert += kThreads) {
+    counts[expert] = 0;
+  }
   __syncthreads();
   const u32 room = block.call.rows;
   u32 earlier = 0;
@@ -136,8 +138,9 @@ __device__ __forceinline__ void recount_plain(const Block& block, const Tally& t
       const u16* seats = greeting.seats(index);
       u64 mine = slots_within(world, seats, tally.first_seat, tally.first_seat + tally.experts);
       if (!mine || earlier + greeting.ordinals(index)[__ffsll(mine) - 1] >= room) continue;
-      ROLLED for (; mine; mine &= mine - 1)
-          atomicAdd(counts + seats[__ffsll(mine) - 1] - tally.first_seat, 1u);
+      ROLLED for (; mine; mine &= mine - 1) {
+        atomicAdd(counts + seats[__ffsll(mine) - 1] - tally.first_seat, 1u);
+      }
     }
     earlier += greeting.counts()[tally.first_seat + tally.experts];
   }

@@ -34,7 +34,8 @@ def run(
         max_tokens=max(world.gather(len(prompt_tokens))),
         device=world.device,
         dtype=getattr(torch, dtype),
-        sms=world.sms(topology),
+        # On a shared GPU, waiting kernels must leave room for the other ranks' GEMMs.
+        sms=world.sms(topology, 2 if world.shared_gpu else None),
     ) as ep:
         if dtype == "float32":
             model.float()
