@@ -7,8 +7,11 @@ VENV ?= .venv
 TORCH ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo 'torch>=2.11' || echo 'torch==2.13.0')
 
 BIN := $(VENV)/bin
+# Compiling every dependency to bytecode takes minutes, so only what is imported gets cached.
+PIP := $(BIN)/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # Compat mode puts the checkout on the path, so that ranks started by tests can import `tests`.
-INSTALL := $(BIN)/python -m pip install --config-settings editable_mode=compat --editable
+INSTALL := $(PIP) --config-settings editable_mode=compat --editable
 # The tests import only its two communication modules, which need none of its other packages.
 TORCHTITAN := torchtitan==0.4.0 torch_remat==0.2.2
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/host/*)
@@ -19,7 +22,7 @@ demo: $(VENV)/.installed
 	$(BIN)/hybrid-ep demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check
@@ -33,7 +36,7 @@ schemas: $(VENV)/.installed
 # torch goes first, or the package's own range would pick the build.
 $(VENV)/.torch:
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install '$(TORCH)'
+	$(PIP) '$(TORCH)'
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch $(BUILD_INPUTS)
@@ -42,5 +45,5 @@ $(VENV)/.installed: $(VENV)/.torch $(BUILD_INPUTS)
 
 $(VENV)/.installed-test: $(VENV)/.torch $(BUILD_INPUTS)
 	$(INSTALL) '.[test]'
-	$(BIN)/python -m pip install --no-deps $(TORCHTITAN)
+	$(PIP) --no-deps $(TORCHTITAN)
 	touch $@ $(VENV)/.installed

@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from tests.harness import DEFAULT_BEDS, Bed, Pool, RankFailure
+from tests.harness import DEFAULT_BEDS, SUITE_BEDS, Bed, Pool, RankFailure
 
 POOL = pytest.StashKey[Pool]()
 
@@ -15,7 +15,7 @@ def pytest_addoption(parser):
         action="append",
         type=Bed.parse,
         metavar="BACKEND:NODESxRANKS[:cpu|cuda]",
-        help=f"where tests with ranks run; may be repeated (default: {' '.join(DEFAULT_BEDS)})",
+        help=f"where tests with ranks run; may be repeated (default: {' '.join(SUITE_BEDS)})",
     )
     parser.addoption("--examples", type=int, default=12, help="for property-based tests with ranks")
     parser.addoption("--cycles", type=int, default=4, help="executors to create and close in a row")
@@ -32,8 +32,19 @@ def pytest_generate_tests(metafunc):
     if "bed" in metafunc.fixturenames:
         pinned = metafunc.definition.get_closest_marker("beds")
         chosen = None if pinned else metafunc.config.getoption("bed")
-        beds = chosen or [Bed.parse(name) for name in (pinned.args if pinned else DEFAULT_BEDS)]
+        usual = SUITE_BEDS if metafunc.definition.path.parent.name == "suite" else DEFAULT_BEDS
+        beds = chosen or [Bed.parse(name) for name in (pinned.args if pinned else usual)]
         metafunc.parametrize("bed", beds, ids=str)
+
+
+def pytest_itemcollected(item):
+    """With several workers, a bed's tests share one pool, and a file's others their fixtures."""
+    if item.config.pluginmanager.hasplugin("xdist"):
+        item.add_marker(pytest.mark.xdist_group(str(bed_of(item) or item.path.name)))
+
+
+def bed_of(item):
+    return item.callspec.params.get("bed") if hasattr(item, "callspec") else None
 
 
 @pytest.hookimpl(trylast=True)
@@ -41,7 +52,7 @@ def pytest_collection_modifyitems(config, items):
     """Drops tests from beds that they do not suit, and runs the rest bed by bed."""
     by_bed, unsuited = {None: []}, []
     for item in items:
-        bed = item.callspec.params.get("bed") if hasattr(item, "callspec") else None
+        bed = bed_of(item)
         if bed is None or all(mark.kwargs["when"](bed) for mark in item.iter_markers("only")):
             by_bed.setdefault(bed, []).append(item)
         else:

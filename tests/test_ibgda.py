@@ -1,7 +1,6 @@
 """Our mlx5 posting against the software NIC, under the emulator."""
 
 import pytest
-import torch
 
 from hybrid_ep import ConfigError
 from hybrid_ep.allocator._nvshmem import Version
@@ -86,17 +85,3 @@ def test_the_transport_and_the_nic_compile_for_a_gpu():
     assert all(cubin.startswith(b"\x7fELF") for cubin in build([kernel, server.SPEC]))
     # The host's thread reads this count, so a narrower scope would lose doorbells.
     assert "atom.sys.max.u64" in emit_ptx(kernel).replace(".global", "")
-
-
-@pytest.mark.beds("ibgda_emulated:2x2")
-def test_the_kernels_make_round_trips_through_the_nic(world):
-    ep = world.executor(num_experts=world.size, top_k=world.size, max_tokens=200)
-    ids = torch.arange(world.size).expand(200, -1)
-    for step in range(3):
-        x = torch.randint(8, (200, 136), generator=torch.manual_seed(step + world.rank)).to(
-            ep.dtype
-        )
-        got = ep.dispatch(x, ids)
-        assert torch.equal(got.x, torch.cat(world.gather(x)))
-        assert torch.equal(ep.combine(got.x, got.handle), world.size * x)
-    assert ep.stats()["dispatch"]["rail_rows"] == 3 * 200

@@ -36,7 +36,7 @@ def test_it_finds_the_best_of_every_key():
         misses = [tuning.sms != 24, tuning.chunk_tokens != 16, tuning.rail_depth != 16]
         return 1000 + 100 * sum([*misses, tuning.nvlink_depth != 32, tuning.bypass_scope != "sys"])
 
-    found, best, _ = search(us, rail_depth=4, nvlink_depth=64)
+    found, best, _ = search(us, chunk_tokens=8, rail_depth=4, nvlink_depth=64)
     assert (best.sms, best.decode_sms, best.chunk_tokens, best.rail_depth) == (24, 6, 16, 16)
     assert (best.nvlink_depth, best.bypass_scope) == (32, "sys")
     assert found.untuned_us == {"streamed": 1500, "decode": 150}

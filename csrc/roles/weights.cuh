@@ -65,6 +65,7 @@ __device__ __forceinline__ bool trade_weights(const Block& block) {
       return has_set(world.weighed) || has_set(world.greeted);
     });
   }
+  ptx::fence_async_global();
   return __syncthreads_and(ok);
 }
 

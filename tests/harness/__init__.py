@@ -23,7 +23,7 @@ that is not built in comes from importing `tests.backends.<name>`. Two marks nar
     @pytest.mark.only(when=lambda bed: bed.cuda)    # deselected on the others
 """
 
-from tests.harness.bed import DEFAULT_BEDS, Bed
+from tests.harness.bed import DEFAULT_BEDS, SUITE_BEDS, Bed
 from tests.harness.pool import Pool, RankFailure
 
-__all__ = ["DEFAULT_BEDS", "Bed", "Pool", "RankFailure"]
+__all__ = ["DEFAULT_BEDS", "SUITE_BEDS", "Bed", "Pool", "RankFailure"]

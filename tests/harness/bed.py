@@ -3,7 +3,9 @@
 import re
 from dataclasses import dataclass
 
-DEFAULT_BEDS = ("torch:1x3", "torch:2x2", "emulated:1x3", "ibgda_emulated:2x2")
+DEFAULT_BEDS = ("torch:2x2", "emulated:1x3")
+SUITE_BEDS = (*DEFAULT_BEDS, "torch:1x3", "ibgda_emulated:2x2")
+"""For tests/suite. What the other tests check lies above the backends."""
 GPU_BACKENDS = ("intranode", "nvshmem", "ibgda")
 
 
