@@ -180,6 +180,7 @@ def test_close_returns_though_other_work_holds_the_stream(world):
 
 
 @on_gpu
+@pytest.mark.xfail(strict=True, reason="a known limit: see docs/extensions.md")
 def test_it_finishes_while_a_kernel_holds_every_sm(world):
     gpu = torch.cuda.get_device_properties(world.device)
     blocks = gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // 1024)

@@ -4,6 +4,7 @@ import gc
 import tempfile
 import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -248,3 +249,23 @@ def test_exact_size_cannot_be_captured(world):
     with pytest.raises(InputError, match="max_rows"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         ep.dispatch(x, ids)
     assert_in_step(world, ep)
+
+
+def test_transfers_are_nvtx_ranges_when_asked(world):
+    """torch's CPU build has no NVTX, so the two calls that reach it are stand-ins."""
+    with (
+        mock.patch.dict("os.environ", HYBRID_EP_NVTX="1"),
+        mock.patch("torch.cuda.nvtx.range_push") as push,
+        mock.patch("torch.cuda.nvtx.range_pop") as pop,
+    ):
+        ep = world.executor()
+        turns = ep._calls.turns
+        on_gpu = mock.Mock(device=torch.device("cuda"), plan=ep.plan)
+        traced = type(turns)(turns.backend, on_gpu)
+        turns._dispatch, turns._combine = traced._dispatch, traced._combine
+        x, ids, _ = batch(world, ep)
+        for _ in range(2):
+            got = ep.dispatch(x, ids)
+            ep.combine(got.x, got.handle)
+    names = [call.args[0] for call in push.call_args_list]
+    assert names == 2 * ["hybrid_ep.dispatch", "hybrid_ep.combine"] and pop.call_count == 4
