@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from hybrid_ep._capture import capturing
 from hybrid_ep._driver import DriverError, call, on_device
 from hybrid_ep._errors import CapacityError, ConfigError, Error, PeerError
 from hybrid_ep._peers import Peers
@@ -200,7 +201,7 @@ def _check(requests: list[_Request]) -> None:
 def _collect(device_index: int, mappings: list[Mapping]) -> None:
     """Unmaps for the garbage collector, which may run during a capture that a wait would break."""
     _garbage.append((device_index, mappings))
-    if not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+    if not capturing():
         _empty_garbage()
 
 

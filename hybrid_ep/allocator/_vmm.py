@@ -5,6 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 from hybrid_ep._driver import DriverError, api, call
+from hybrid_ep.plan import round_up
 
 _FABRIC_HANDLE_BYTES = 64
 
@@ -47,7 +48,7 @@ class Memory:
 
     def create(self, nbytes: int) -> tuple[Mapping, Any]:
         """Zeroed memory, and its fabric handle as bytes or a descriptor for the caller to close."""
-        size = -(-max(nbytes, 1) // self._granule) * self._granule
+        size = round_up(max(nbytes, 1), self._granule)
         handle = call("cuMemCreate", size, self._properties, 0)
         try:
             with ExitStack() as undo:

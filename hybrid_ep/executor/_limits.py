@@ -3,7 +3,7 @@
 from numbers import Integral
 
 from hybrid_ep._errors import ConfigError, Error
-from hybrid_ep.plan import Placement, Shape
+from hybrid_ep.plan import Placement, Shape, round_up
 
 MAX_INDEX = 2**31 - 1
 """Rows are numbered in int32."""
@@ -76,4 +76,4 @@ def make_placement(
 def worst_grouped_rows(tokens: int, top_k: int, experts: int, align: int) -> int:
     """The most rows that `tokens` with distinct ids make on a rank that holds `experts`."""
     rows = tokens * min(top_k, experts) + experts * (align - 1)
-    return -(-rows // align) * align
+    return round_up(rows, align)

@@ -1,6 +1,6 @@
 """The kernel families, and what each is compiled for.
 
-Shapes are arguments, not template parameters, so one build serves every model.
+Shapes are arguments, not template parameters, so one build serves all but ragged rows.
 """
 
 from hybrid_ep.backend._tuned import _abi

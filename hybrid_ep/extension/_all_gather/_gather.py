@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hybrid_ep._capture import capturing
 from hybrid_ep._driver import DriverError, api, call, on_device
 from hybrid_ep._errors import ConfigError, Error, InputError
 from hybrid_ep._peers import Peers
@@ -134,7 +135,7 @@ class AllGather:
         self.close()
 
     def _tensors(self, x: Any, out: Any) -> tuple[Tensor, Tensor]:
-        if _capturing():
+        if capturing():
             raise InputError(f"a CUDA graph would replay one epoch of all_gather: {_INSTEAD}")
         self._require_tensor("x", x)
         ranks = self._peers.size
@@ -276,10 +277,6 @@ def _gpu(given: Any) -> torch.device:
 
 def _current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
-
-
-def _capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _copy(target: int, source: int, nbytes: int, stream: int) -> None:

@@ -11,6 +11,7 @@ from hybrid_ep.executor._tensors import as_rows
 from hybrid_ep.extension._permute._order import Order, Request, bad_id, overflow
 from hybrid_ep.extension._permute._torch import TorchSteps
 from hybrid_ep.jit import KernelSpec, Launcher, Module, build
+from hybrid_ep.plan import round_up
 
 ITEMS = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
 _FILE_OF = {
@@ -98,7 +99,7 @@ class KernelSteps(TorchSteps):
         if rows is None:
             host_counts = counts.tolist()
             self.raise_fault(wait=False)
-            rows = sum(-(-count // align) * align for count in host_counts)
+            rows = sum(round_up(count, align) for count in host_counts)
         entry_of = ids.new_full((rows,), entries)
         self._launch("place_entries", "", *sort, *results, entry_of)
         return Order(row_of, entry_of, counts, host_counts, offsets, needed)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from hybrid_ep._capture import capturing
 from hybrid_ep._errors import Error, InputError
 from hybrid_ep.executor import Executor, Handle
 from hybrid_ep.extension.deep_ep import _internals
-from hybrid_ep.extension.deep_ep._events import capturing
 
 T = TypeVar("T")
 Rows = Tensor | tuple[Tensor, Tensor]

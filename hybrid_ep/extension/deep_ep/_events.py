@@ -7,11 +7,9 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
+from hybrid_ep._capture import capturing
+
 T = TypeVar("T")
-
-
-def capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class EventHandle:

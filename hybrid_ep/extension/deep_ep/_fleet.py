@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from hybrid_ep._capture import capturing
 from hybrid_ep._errors import ConfigError, InputError, PeerError
 from hybrid_ep._peers import Peers
 from hybrid_ep.executor import Executor
@@ -21,7 +22,6 @@ from hybrid_ep.executor._limits import LIMITS, MAX_INDEX
 from hybrid_ep.executor._setup import DEFAULT_TIMEOUT, _covered
 from hybrid_ep.extension.deep_ep import _engine
 from hybrid_ep.extension.deep_ep._engine import Engine, Kind, Need
-from hybrid_ep.extension.deep_ep._events import capturing
 from hybrid_ep.extension.deep_ep._tally import Tally
 from hybrid_ep.plan import Cluster
 from hybrid_ep.topology import Topology, detect_node_sizes
