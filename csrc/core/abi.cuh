@@ -36,6 +36,8 @@ struct Report {
   u64 skipped, rows, entries;
 };
 
+struct Roster;
+
 // The same for every call of an executor, or of one low-latency lane.
 struct World {
   alignas(8) int rank, ranks, node, nodes, first_rank, node_size;
@@ -55,6 +57,7 @@ struct World {
   const int* node_of;         // [ranks]
   const Link* home_links;     // [nodes - 1], to this rank's forwarders.
   const Link* forward_links;  // [streams - 1], to the sources that it forwards for.
+  const Roster* roster;
   const void* rail_state;
   u64* epochs;  // [channel]
   u64* first_failure;
@@ -79,7 +82,7 @@ enum Layout : int { kGrouped, kPlain, kBatched };
 enum Fp8Flag : int { kCast = 1, kRoundScale = 2, kPackScales = 4 };
 
 // What a rank says instead of its call's signature when it cannot take part.
-constexpr u64 kRefused = ~0ull, kBadId = ~1ull, kOverflowed = ~2ull;
+constexpr u64 kRefused = ~0ull, kBadId = ~1ull, kOverflowed = ~2ull, kStale = ~3ull;
 
 struct Call {
   alignas(8) int phases;

@@ -1,7 +1,7 @@
 // A block's shared memory, and its view of the call.
 #pragma once
 
-#include "core/abi.cuh"
+#include "core/roster.cuh"
 
 namespace hep {
 

@@ -103,8 +103,8 @@ __device__ __forceinline__ bool await_node(const Block& block, Step step, Role r
                                            u32 position) {
   const int ranks = block.world.node_size;
   ROLLED for (int local = lane_id(); local - lane_id() < ranks; local += kWarpSize) {
-    if (!await_stamp(block, step, mark(block, role, channel, local, position), local < ranks))
-      return false;
+    const bool due = local < ranks && !is_masked(block.world, block.world.first_rank + local);
+    if (!await_stamp(block, step, mark(block, role, channel, local, position), due)) return false;
   }
   return true;
 }

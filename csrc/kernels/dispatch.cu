@@ -18,7 +18,7 @@ __device__ __forceinline__ bool send_to_forwarders(const Block& block, Duty duty
             [&](const Link&, int index) { return first + index; }))
     return false;
   // The caller may refill a zero-copy buffer as soon as this kernel ends.
-  ROLLED for (int link = 0; block.call.lends && link < world.nodes - 1; ++link) {
+  ROLLED for (int link = 0; block.call.lends && link < home_link_count(world); ++link) {
     if (!rail_of(block, duty.channel()).flush(block.watch, world.home_links[link].peer))
       return false;
   }

@@ -76,6 +76,7 @@ __device__ __forceinline__ void greet_everyone(const Block& block, PutAll put_al
   write_heading(block);
   ROLLED for (int number = warp_id(); number < world.ranks; number += kWarps) {
     const int rank = (world.rank + 1 + number) % world.ranks;
+    if (is_masked(world, rank)) continue;
     if (!Rail::kPresent || block.in_node(rank))
       push_greeting(block, rank);
     else if (!put_all(rank) || !post_greeting(block, rank, world.rank, rank, rank + 1))

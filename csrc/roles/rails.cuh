@@ -82,7 +82,7 @@ struct Rails {
   }
 
   __device__ int link_count() const {
-    return (side == Side::home ? block.world.nodes : block.world.streams) - 1;
+    return side == Side::home ? home_link_count(block.world) : stream_count(block.world) - 1;
   }
 
   // The plan starts each rank's links at a different node, so no NIC is everyone's first target.

@@ -6,10 +6,21 @@
 
 namespace hep {
 
-// A token's first slot among a forwarder's tips, and among its values.
+// A token's first place among a forwarder's tips. They and its values go by slot, but where ranks
+// can be masked by the rank that writes them, so that one which wakes up late spoils only its own.
 __device__ __forceinline__ i64 first_tip(const World& world, int stream, int channel, int index) {
   return ((static_cast<i64>(stream) * gridDim.x + channel) * world.channel_tokens + index) *
-         world.top_k;
+         (kMasking ? world.node_size : world.top_k);
+}
+
+__device__ __forceinline__ Tip& tip_in(const World& world, char* region, i64 first, int local,
+                                       int slot) {
+  return at<Tip>(region, world.tips)[first + (kMasking ? local : slot)];
+}
+
+__device__ __forceinline__ float* values_in(const World& world, char* region, i64 first,
+                                            int local) {
+  return at<float>(region, world.values) + (kMasking ? (first + local) * world.top_k : first);
 }
 
 // Each role's function takes job number `job`, waits for its terms and for room, and fills the
@@ -41,9 +52,9 @@ __device__ __forceinline__ bool rank_sum(const Block& block, Worker& worker, int
   char* forwarder = block.shared.regions[entry.via];
   const i64 tips = first_tip(world, entry.mailbox, channel, block.index_at(entry.position));
   const int slot = entry.first_slot();
-  if (lane_id() == 0) at<Tip>(forwarder, world.tips)[tips + slot] = tip;
+  if (lane_id() == 0) tip_in(world, forwarder, tips, block.local(), slot) = tip;
   if (rarely(call.note_pitch))
-    return_values(block, entry, at<float>(forwarder, world.values) + tips);
+    return_values(block, entry, values_in(world, forwarder, tips, block.local()));
   return true;
 }
 
@@ -58,7 +69,7 @@ __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& work
     ok = ok && await_stamp(block, Step::node_sum,
                            mark(block, Role::rank_sum, channel, local, position), has);
     if (has && ok) {
-      tip = at<Tip>(block.world.region, block.world.tips)[tips + slot];
+      tip = tip_in(block.world, block.world.region, tips, local, slot);
       base = tip.place == Tip::kSummed ? block.shared.regions[local] : expert_rows_of(block, local);
     }
     count_lanes(block.world.counters->combine_nvlink,
@@ -90,6 +101,7 @@ __device__ __forceinline__ bool await_node_slot(const Block& block, int stream, 
 // The source of a stream. The links start after this rank's own stream, and wrap round.
 __device__ __forceinline__ int source_of(const World& world, int stream) {
   if (stream == world.own_stream) return world.rank;
+  if (kMasking) return stream;
   const int link = stream - world.own_stream - 1;
   return world.forward_links[link < 0 ? link + world.streams : link].peer;
 }
@@ -98,8 +110,8 @@ __device__ __forceinline__ int source_of(const World& world, int stream) {
 __device__ __forceinline__ bool node_sum(const Block& block, Worker& worker, int channel, u32 job,
                                          char*& out) {
   const World& world = block.world;
-  const u32 streams = Rail::kPresent ? world.streams : 1;
-  const int index = job / streams, stream = job % streams;
+  const u32 streams = Rail::kPresent ? stream_count(world) : 1;
+  const int index = job / streams, stream = stream_at(world, job % streams);
   const int source = Rail::kPresent ? source_of(world, stream) : world.rank;
   const u32 position = block.position(index, source);
   reach(block, position);
@@ -118,7 +130,7 @@ __device__ __forceinline__ bool node_sum(const Block& block, Worker& worker, int
   out = result.row;
   if (rarely(block.call.note_pitch))
     holders.collect(world, result.values,
-                    [&](u32) { return at<float>(world.region, world.values) + tips; });
+                    [&](u32 local) { return values_in(world, world.region, tips, local); });
   return true;
 }
 
@@ -167,7 +179,7 @@ __device__ __forceinline__ bool sum(const Block& block, Duty duty) {
     const Channel channel = Route(block).channel(duty.channel());
     const int jobs = is_last(duty.role())            ? block.tokens_in(duty.channel())
                      : duty.role() == Role::rank_sum ? channel.entries
-                                                     : channel.longest * block.world.streams;
+                                                     : channel.longest * stream_count(block.world);
     shift = {duty.bits, jobs, channel.first_entry};
   }
   Worker worker(duty.worker());

@@ -24,6 +24,7 @@ __device__ __forceinline__ const float* landed_weights(const Block& block, int h
 // A warp sends this channel's weights to `rank`.
 __device__ __forceinline__ bool send_weights(const Block& block, int rank) {
   const World& world = block.world;
+  if (is_masked(world, rank)) return true;
   const i64 offset = weights_offset(block, world.rank);
   const i64 flag = flag_offset(block, world.weighed, world.rank, blockIdx.x);
   const int bytes = weight_bytes(world, block.tokens_in(blockIdx.x));
@@ -61,7 +62,7 @@ __device__ __forceinline__ bool trade_weights(const Block& block) {
       const u64* word = at<u64>(world.region, flag_offset(block, flags, rank, blockIdx.x));
       return load_signal(block, word, rank) == block.epoch();
     };
-    ok = rank == world.rank || block.watch.until(Step::greet, rank, [&] {
+    ok = rank == world.rank || is_masked(world, rank) || block.watch.until(Step::greet, rank, [&] {
       return has_set(world.weighed) || has_set(world.greeted);
     });
   }

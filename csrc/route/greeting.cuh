@@ -72,7 +72,7 @@ __device__ __forceinline__ i64 load_id(const Call& call, i64 pair) {
 __device__ __forceinline__ void write_heading(const Block& block) {
   const Call& call = block.call;
   if (threadIdx.x == 0) {
-    Heading heading{call.signature,
+    Heading heading{signature_of(block.world, call),
                     block.first_token(blockIdx.x),
                     block.tokens_in(blockIdx.x),
                     call.lends,
@@ -82,8 +82,10 @@ __device__ __forceinline__ void write_heading(const Block& block) {
       heading.said = kBadId;
       heading.bad_token = pair / block.world.top_k;
       heading.bad_id = load_id(call, pair);
-    } else if (!call.routes && call.route && Route(block).channel(blockIdx.x).overflowed) {
-      heading.said = kOverflowed;
+    } else if (!call.routes && call.route) {
+      const Channel& channel = Route(block).channel(blockIdx.x);
+      if (channel.overflowed) heading.said = kOverflowed;
+      if (kMasking && channel.generation != generation(block.world)) heading.said = kStale;
     }
     own_greeting(block, blockIdx.x).heading() = heading;
   }
@@ -124,6 +126,7 @@ __device__ __forceinline__ bool post_greeting(const Block& block, int peer, int 
 
 // A thread waits for a flag that `rank` sets.
 __device__ __forceinline__ bool await_flag(const Block& block, i64 offset, int rank, bool timed) {
+  if (is_masked(block.world, rank)) return true;
   const u64* word = at<u64>(block.world.region, offset);
   const u64 began = timed ? ptx::now_ns() : 0;
   const bool ok = block.watch.until(
@@ -183,7 +186,7 @@ __device__ __forceinline__ bool all_agree(const Block& block) {
   ROLLED for (int item = threadIdx.x; item < world.ranks * heard.count; item += kThreads) {
     const int source = item / heard.count, channel = heard.first + item % heard.count;
     const Heading heading = greeting_of(block, world.sources[source], channel).heading();
-    agree &= heading.said == block.call.signature;
+    agree &= heading.said == signature_of(world, block.call) || is_masked(world, source);
     if (channel != blockIdx.x) continue;
     atomicMax(&block.shared.longest, static_cast<u32>(heading.tokens));
     if (const int local = source - world.first_rank; block.in_node(source))
@@ -201,11 +204,12 @@ __device__ __forceinline__ bool exchange_greetings(const Block& block) {
   const World& world = block.world;
   if constexpr (Rail::kPresent) {
     bool ok = true;
-    ROLLED for (int number = warp_id(); ok && number < world.nodes - 1; number += kWarps) {
+    ROLLED for (int number = warp_id(); ok && number < home_link_count(world); number += kWarps) {
       const Link link = world.home_links[number];
       ok = post_greeting(block, link.peer, link.far, link.first_rank, link.end_rank);
     }
-    ROLLED for (int number = threadIdx.x; ok && number < world.streams - 1; number += kThreads) {
+    ROLLED for (int number = threadIdx.x; ok && number < stream_count(world) - 1;
+                number += kThreads) {
       const Link link = world.forward_links[number];
       ok = await_flag(block, flag_offset(block, world.greeted, link.near, blockIdx.x), link.peer,
                       blockIdx.x == 0);

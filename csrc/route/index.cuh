@@ -66,7 +66,8 @@ __device__ __forceinline__ int list_entries(const Block& block, const Tally& tal
 __device__ __forceinline__ void list_owners(const Block& block, int longest, bool skipped) {
   const World& world = block.world;
   const int stride = slot_stride(world);
-  ROLLED for (int stream = 0; stream < world.streams; ++stream) {
+  ROLLED for (int number = 0; number < stream_count(world); ++number) {
+    const int stream = stream_at(world, number);
     const int mailbox = stream == world.own_stream ? world.own_mailbox : stream;
     const Greeting greeting = greeting_of(block, {block.local(), mailbox}, blockIdx.x);
     const int known = skipped ? 0 : stride * greeting.heading().tokens;
@@ -103,7 +104,8 @@ __device__ __forceinline__ void build_route(const Block& block, const Tally& tal
   const int entries = skipped ? 0 : list_entries(block, tally, longest);
   if (threadIdx.x == 0)
     Route(block).channel(blockIdx.x) = {static_cast<int>(*tally.entries_before), entries, longest,
-                                        tally.overflows() && !block.call.drop};
+                                        tally.overflows() && !block.call.drop,
+                                        generation(block.world)};
 }
 
 // The destination's half of routing, as far as this launch takes it. The whole block calls it.

@@ -53,8 +53,9 @@ constexpr int kElsewhere = -1, kDropped = -2;
 
 struct alignas(16) Channel {
   int first_entry, entries;
-  int longest;     // The most tokens that any stream has in it.
-  int overflowed;  // Rows were lost that the caller did not allow to drop.
+  int longest;          // The most tokens that any stream has in it.
+  u32 overflowed : 1;   // Rows were lost that the caller did not allow to drop.
+  u32 generation : 31;  // Of the mask under which it was made.
 };
 
 // Rows of the output that hold no token.

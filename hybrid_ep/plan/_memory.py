@@ -38,7 +38,8 @@ class Lane:
     """The memory of calls that run one after another.
 
     A peer may write some regions one call early. Those have a second copy, `parity_bytes` further
-    on, and calls alternate between the two.
+    on, and calls alternate between the two. Where ranks can be masked, one more mailbox stays
+    empty, and stands in for theirs.
     """
 
     channels: int
@@ -87,21 +88,25 @@ def _streamed_lane(cluster: Cluster, shape: Shape, tuning: Tuning) -> Lane:
     mailboxes = cluster.most_sources
     rings = mailboxes if nodes > 1 else 0
     ring_rows = channels * tuning.chunk_tokens * tuning.rail_depth
-    slots = mailboxes * channels * channel_tokens * shape.top_k
+    tokens = mailboxes * channels * channel_tokens
+    tips, values, returns = tokens * shape.top_k, tokens * shape.top_k, min(rings, nodes)
+    if cluster.maskable:
+        # Every place has one writer, so a masked rank that still runs can spoil nothing.
+        tips, values, returns = tokens * node_size, values * node_size, rings
     doubled = {
         "hello": node_size * channels * _WORD,
         "greeted": mailboxes * channels * _WORD,
-        "greetings": mailboxes * channels * greeting.nbytes,
+        "greetings": (mailboxes + cluster.maskable) * channels * greeting.nbytes,
     }
     single = {
         "marks": (len(Role) - Role.STAGE) * channels * node_size * _WORD,
         "flags": 2 * rings * channels * tuning.rail_depth * _WORD,
-        "tips": slots * _TIP_BYTES,
-        "values": slots * 4,
+        "tips": tips * _TIP_BYTES,
+        "values": values * 4,
         "ring": channels * tuning.nvlink_depth * round_up(shape.row_bytes, 16),
         **_area(shape, "outbox", shape.max_tokens),
         **_area(shape, "inbox", rings * ring_rows),
-        **_area(shape, "returns", min(rings, nodes) * ring_rows),
+        **_area(shape, "returns", returns * ring_rows),
     }
     return Lane(channels, channel_tokens, mailboxes, rings, greeting, *_pack(doubled, single))
 
@@ -113,7 +118,7 @@ def _decode_lane(cluster: Cluster, shape: Shape, tuning: Tuning) -> Lane:
     slots = cluster.ranks * channels * channel_tokens
     doubled = {
         "greeted": cluster.ranks * channels * _WORD,
-        "greetings": cluster.ranks * channels * greeting.nbytes,
+        "greetings": (cluster.ranks + cluster.maskable) * channels * greeting.nbytes,
         "hello": max(cluster.node_sizes) * channels * _WORD,
         "weighed": cluster.ranks * channels * _WORD,
         "tips": slots * _TIP_BYTES,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 GREET, COUNT, MOVE, WEIGH = 1, 2, 4, 8
 LAYOUTS = {"grouped": 0, "plain": 1, "batched": 2}
 CAST, ROUND_SCALE, PACK_SCALES = 1, 2, 4
-REFUSED, BAD_ID, OVERFLOWED = 2**64 - 1, 2**64 - 2, 2**64 - 3
+REFUSED, BAD_ID, OVERFLOWED, STALE = (2**64 - number for number in (1, 2, 3, 4))
 SHARED_BYTES = 227 << 10
 MAX_NODE_SIZE = 256
 SCRATCH_WORDS = 53760
@@ -42,6 +42,7 @@ class World(NamedTuple):
     node_of: int = 0
     home_links: int = 0
     forward_links: int = 0
+    roster: int = 0
     rail_state: int = 0
     epochs: int = 0
     first_failure: int = 0

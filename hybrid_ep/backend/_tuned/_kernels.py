@@ -44,6 +44,7 @@ def kernel_spec(plan: Plan, family: str, arch: str) -> KernelSpec:
     defines = {
         "HEP_ITEM": plan.shape.dtype,
         "HEP_RAGGED": int(is_ragged(plan)),
+        "HEP_MASKING": int(plan.cluster.maskable),
         "HEP_WORKERS": geometry(family).workers,
         "HEP_TILE_BYTES": geometry(family).tile_bytes,
         "HEP_BYPASS_SCOPE": plan.tuning.bypass_scope,

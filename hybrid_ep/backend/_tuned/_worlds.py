@@ -9,6 +9,7 @@ from hybrid_ep.allocator import Region
 from hybrid_ep.backend._interface import Context
 from hybrid_ep.backend._tuned._abi import World
 from hybrid_ep.backend._tuned._faults import Report
+from hybrid_ep.backend._tuned._wiring import Wiring, decode_wiring, streamed_wiring
 from hybrid_ep.plan import Cluster, Lane
 
 FIRST_EPOCH = 0
@@ -29,20 +30,21 @@ class Worlds:
         cluster, shape, tuning = plan.cluster, plan.shape, plan.tuning
         self._context = context
         self._tables: list[torch.Tensor] = []
-        node = cluster.node_of[rank]
-        self._members = cluster.nodes[node]
+        self._wirings: list[dict[str, torch.Tensor]] = []
+        self._members = cluster.nodes[cluster.node_of[rank]]
 
         lanes = 1 + len(plan.memory.decode)
         self.epochs = self.table([[FIRST_EPOCH] * max(plan.sms, tuning.decode_sms)] * lanes)
         self._totals = self.table([0] * (len(_COUNTERS) + shape.num_experts + cluster.ranks))
         counters, expert_rows, waited = self._split(self._totals)
-        regions = [region.addresses[member] for member in self._members]
-        self._buffers = self.table([[0] * len(regions)] * (1 + 2 * shape.in_flight))
+        self._region = region
+        self._regions = self.table([region.addresses[member] for member in self._members])
+        self._buffers = self.table([[0] * len(self._members)] * (1 + 2 * shape.in_flight))
+        self._first_failure = self.table([0])
 
         self._common = World(
             rank=rank,
             ranks=cluster.ranks,
-            node=node,
             nodes=len(cluster.nodes),
             first_rank=self._members.start,
             node_size=len(self._members),
@@ -56,11 +58,10 @@ class Worlds:
             rank_bits=(cluster.ranks - 1).bit_length(),
             timeout_ns=int(min(context.timeout, 1e9) * 1e9),
             region=region.address,
-            regions=self.table(regions).data_ptr(),
+            regions=self._regions.data_ptr(),
             buffers=self._buffers.data_ptr(),
-            node_of=self._ints(cluster.node_of),
             rail_state=rail_state,
-            first_failure=self.table([0]).data_ptr(),
+            first_failure=self._first_failure.data_ptr(),
             counters=counters.data_ptr(),
             expert_rows=expert_rows.data_ptr(),
             waited_ns=waited.data_ptr(),
@@ -68,8 +69,7 @@ class Worlds:
             said=report.said_address,
             host_counts=report.counts_address,
         )
-        self.streamed = self._streamed(cluster, rank)
-        self.decode = [self._decode(cluster, rank, lane) for lane in range(lanes - 1)]
+        self.streamed, *self.decode = map(self._wire, range(lanes), self._wiring(cluster, 0))
 
     def table(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> torch.Tensor:
         """A tensor that lives as long as this object."""
@@ -81,6 +81,20 @@ class Worlds:
         """Lets the kernels find the node's copies of a zero-copy buffer."""
         addresses = [region.addresses[member] for member in self._members]
         self._buffers[number].copy_(torch.tensor(addresses))
+
+    def rewire(self, cluster: Cluster, generation: int, epoch: int) -> None:
+        """Starts again from `epoch`, without the masked ranks. No kernel may be running."""
+        for tables, wiring in zip(self._wirings, self._wiring(cluster, generation), strict=True):
+            for name, rows in wiring.tables.items():
+                tables[name].copy_(torch.tensor(rows))
+        region = self._region
+        addresses = [
+            region.address if member in cluster.masked else region.addresses[member]
+            for member in self._members
+        ]
+        self._regions.copy_(torch.tensor(addresses))
+        self.epochs.fill_((epoch + 2**63) % 2**64 - 2**63)
+        self._first_failure.zero_()
 
     def stats(self) -> dict[str, Any]:
         counters, expert_rows, waited = self._split(self._totals.cpu())
@@ -95,44 +109,19 @@ class Worlds:
         plan = self._context.plan
         return totals.split_with_sizes([len(_COUNTERS), plan.shape.num_experts, plan.cluster.ranks])
 
-    def _ints(self, values: Sequence[Any]) -> int:
-        return self.table(values, torch.int32).data_ptr()
-
-    def _streamed(self, cluster: Cluster, rank: int) -> World:
-        node, members = cluster.node_of[rank], self._members
-        sources = [[0, 0]] * cluster.ranks
-        for via, member in enumerate(members):
-            for mailbox, source in enumerate(cluster.sources(member)):
-                sources[source] = [via, mailbox]
-        streams = cluster.sources(rank)
-        own = streams.index(rank)
-
-        home_links = []
-        for other in _after(node, len(cluster.nodes)):
-            forwarder, ranks = cluster.forwarder(rank, other), cluster.nodes[other]
-            far = cluster.sources(forwarder).index(rank)
-            home_links.append([forwarder, other, far, own, ranks.start, ranks.stop])
-        forward_links = [
-            [streams[stream], stream, node, stream, members.start, members.stop]
-            for stream in _after(own, len(streams))
-        ]
-        return self._in_lane(self._context.plan.memory.streamed, 0)._replace(
-            own_mailbox=own,
-            streams=len(streams),
-            own_stream=own,
-            sources=self._ints(sources),
-            home_links=self._ints(home_links),
-            forward_links=self._ints(forward_links),
+    def _wire(self, lane: int, wiring: Wiring) -> World:
+        memory = self._context.plan.memory
+        tables = {name: self.table(rows, torch.int32) for name, rows in wiring.tables.items()}
+        self._wirings.append(tables)
+        return self._in_lane((memory.streamed, *memory.decode)[lane], lane)._replace(
+            **wiring.numbers, **{name: table.data_ptr() for name, table in tables.items()}
         )
 
-    def _decode(self, cluster: Cluster, rank: int, lane: int) -> World:
-        """Every source has a mailbox on this rank itself, which forwards for nobody."""
-        local = rank - self._members.start
-        return self._in_lane(self._context.plan.memory.decode[lane], 1 + lane)._replace(
-            own_mailbox=rank,
-            streams=1,
-            sources=self._ints([[local, source] for source in range(cluster.ranks)]),
-        )
+    def _wiring(self, cluster: Cluster, generation: int) -> list[Wiring]:
+        """For each lane."""
+        plan, rank = self._context.plan, self._context.peers.rank
+        decode = decode_wiring(cluster, rank, generation)
+        return [streamed_wiring(cluster, rank, generation), *[decode] * len(plan.memory.decode)]
 
     def _in_lane(self, lane: Lane, number: int) -> World:
         return self._common._replace(
@@ -146,8 +135,3 @@ class Worlds:
             greeting_bytes=lane.greeting.nbytes,
             **{region.name: region.offset for region in lane.regions},
         )
-
-
-def _after(own: int, count: int) -> list[int]:
-    """All other numbers below `count`, from the next one round."""
-    return [(own + step) % count for step in range(1, count)]
