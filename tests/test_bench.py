@@ -11,7 +11,7 @@ import pytest
 
 from hybrid_ep import ConfigError, Topology
 from hybrid_ep.cli._bench import _command, _report
-from hybrid_ep.cli._bench._cases import SUITES, Catalogue
+from hybrid_ep.cli._bench._cases import PEERS, SUITES, Catalogue
 from hybrid_ep.cli._launch import launch
 from hybrid_ep.topology import Model
 from tests.test_demo import command, on_cpu  # noqa: F401
@@ -207,4 +207,64 @@ def test_our_own_drop_in_is_no_peer(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "deep_ep", None)
     del sys.modules["deep_ep"]
     with pytest.raises(_crew.Skip, match="own drop-in"):
-        _deep_ep.installed()
+        _deep_ep.installed(list(_deep_ep.LINES))
+
+
+def run_then_add_peers(world, request):
+    """The drop-in plays DeepEP's three lines. One setting of V1 sums wrongly on one rank."""
+    from hybrid_ep.cli._bench import _deep_ep
+    from hybrid_ep.cli._bench._run import run
+    from hybrid_ep.extension import deep_ep
+
+    class Buffer(deep_ep.Buffer):
+        def combine(self, *args, config):
+            out, *rest = super().combine(*args, config=config)
+            return out * (1 + (world.rank == 1 and config is last_config[0])), *rest
+
+    def config(sms, chunk, *rest):
+        made = deep_ep.Config(sms, chunk, *rest)
+        last_config[0] = made if chunk == 24 else None
+        return made
+
+    names = ["dispatch_grouped_fp8", "combine_grouped", "combine_plain", "decode_round_trip"]
+    before = run(world, replace(request, patterns=names, peers=list(PEERS), only_peers=False))
+    last_config = [None]
+    package = types.SimpleNamespace(**vars(deep_ep) | {"Buffer": Buffer, "Config": config})
+    _deep_ep.installed = lambda _: package
+    with pytest.raises(ConfigError, match="with tokens 9, and this run has 10"):
+        run(world, replace(request, tokens=10))
+    return run(world, request) | {"before": before}
+
+
+def test_peers_are_added_to_a_file_at_their_best_setting(capfd, monkeypatch, tmp_path, small):
+    SMALL.model_copy(update={"hidden": 128, "num_experts": 8}).save(tmp_path / "model.yaml")
+    monkeypatch.setattr(_command, "launch", lambda _, *a, **k: launch(run_then_add_peers, *a, **k))
+    added = [word for peer in PEERS[1:] for word in ("--add-peer", peer)]
+    status, out, err = command(capfd, monkeypatch, "bench", *small, *added, "--json")
+    assert status == 0, err
+    before, after = json.loads(out)["before"], json.loads((tmp_path / "results.json").read_text())
+    assert "deep_ep" in before["not_measured"] and not after["not_measured"]
+    assert {name: set(case["peers"]) for name, case in after["cases"].items()} == {
+        "dispatch_grouped_fp8": {"deep_ep_v2", "deep_ep_hybrid"},
+        "combine_grouped": {"all_to_all", "deep_ep_v2", "deep_ep_hybrid"},
+        "combine_plain": {"deep_ep_v2", "deep_ep_hybrid", "deep_ep_v1"},
+        "decode_round_trip": {"deep_ep_v2", "deep_ep_v1"},
+    }
+    tried = after["cases"]["combine_plain"]["peers"]["deep_ep_v1"]["tried"]
+    assert tried["chunks of 24 in 256"].startswith("wrong result on rank 1")
+    for name, case in after["cases"].items():
+        assert case["us"] == before["cases"][name]["us"]
+        for peer in case["peers"].values():
+            times = [us for us in peer.get("tried", {}).values() if not isinstance(us, str)]
+            assert peer["us"] == min(times or [peer["us"]])
+            assert peer["times_ours"] == pytest.approx(peer["us"] / case["us"], abs=1e-3)
+
+
+def test_a_peer_needs_a_known_name_and_a_results_file(capfd, monkeypatch, tmp_path):
+    status, _, err = command(capfd, monkeypatch, "bench", "--add-peer", "deep_ep")
+    assert status != 0 and "no peer 'deep_ep'" in err
+    with pytest.raises(ConfigError, match="cannot read"):
+        _report.read(tmp_path / "results.json")
+    (tmp_path / "results.json").write_text('{"cases": []}')
+    with pytest.raises(ConfigError, match="not a results file"):
+        _report.read(tmp_path / "results.json")

@@ -11,6 +11,7 @@ from hybrid_ep.topology import Model
 RoutingKind = Literal["uniform", "recorded", "one_rank", "unseen"]
 """The last is the second half of the recorded tokens."""
 
+PEERS = ("all_to_all", "deep_ep_v2", "deep_ep_hybrid", "deep_ep_v1")
 DECODE_TOKENS = 128
 _ROUTINGS: tuple[RoutingKind, ...] = ("uniform", "recorded", "one_rank")
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from hybrid_ep._errors import Error
+from hybrid_ep._errors import ConfigError, Error
 from hybrid_ep.cli._bench import _report
-from hybrid_ep.cli._bench._cases import SUITES, Catalogue
+from hybrid_ep.cli._bench._cases import PEERS, SUITES, Catalogue
 from hybrid_ep.cli._launch import launch, speaks
 from hybrid_ep.cli._options import RanksOption, TopologyOption, load_topology, ranks_to_cover
 from hybrid_ep.cli._output import JsonFlag, print_json
@@ -23,7 +23,8 @@ class Request:
     tokens: int | None
     routing: Path | None
     topology: Topology | None
-    peers: bool
+    peers: list[str]
+    only_peers: bool
     timeout: float
     output: Path | None
     quiet: bool
@@ -54,6 +55,14 @@ def bench(
     peers: Annotated[
         bool, typer.Option(help="Also time the all-to-all baseline, and an installed DeepEP.")
     ] = True,
+    add_peer: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="Time only this peer, and add it to the results that --output already holds: "
+            f"{', '.join(PEERS)}. Repeatable.",
+        ),
+    ] = None,
     timeout: Annotated[
         float, typer.Option(min=0.1, help="Seconds after which a stalled case fails.")
     ] = 60,
@@ -69,6 +78,11 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Check and time dispatch and combine, beside their floors and other libraries."""
+    for name in add_peer or []:
+        if name not in PEERS:
+            raise ConfigError(f"there is no peer {name!r}: choose from {', '.join(PEERS)}")
+    if add_peer and not peers:
+        raise ConfigError("--add-peer and --no-peers contradict each other: leave one out")
     request = Request(
         suites=suite or [],
         patterns=case or [],
@@ -76,7 +90,8 @@ def bench(
         tokens=tokens,
         routing=routing,
         topology=load_topology(topology),
-        peers=peers,
+        peers=add_peer or list(PEERS if peers else ()),
+        only_peers=bool(add_peer),
         timeout=timeout,
         output=output,
         quiet=as_json,

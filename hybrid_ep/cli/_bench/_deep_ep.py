@@ -1,20 +1,21 @@
 """An installed DeepEP, in whichever of its three lines it has."""
 
-import contextlib
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from hybrid_ep.cli._bench import _reference as reference
 from hybrid_ep.cli._bench._cases import Case
 from hybrid_ep.cli._bench._crew import Skip
 from hybrid_ep.cli._bench._inputs import Inputs
 from hybrid_ep.cli._bench._reference import Trial
+from hybrid_ep.cli._bench._shelf import Shelf
 
 Payload = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 _CAST_SUM_TOLERANCE = reference.FP8_TOLERANCE + 2 * reference.SUM_TOLERANCE
@@ -22,31 +23,55 @@ _CAST_SUM_TOLERANCE = reference.FP8_TOLERANCE + 2 * reference.SUM_TOLERANCE
 
 @dataclass(frozen=True)
 class Setting:
-    """What one of its buffers is built from."""
+    """One way to tune a line, for the cases on which it can matter."""
+
+    name: str
+    covers: Callable[[Case], bool] = lambda _: True
+    options: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One case in one setting."""
 
     deep_ep: Any
+    shelf: Shelf
     case: Case
-    inputs: Inputs
-    group: dist.ProcessGroup
+    setting: Setting
     sms: int
+    timeout: float
+    inputs: Inputs
 
     def payload(self) -> Payload:
         return self.inputs.fp8_rows(self.inputs.numbers) if self.case.fp8 else self.inputs.x
 
 
-def installed() -> Any:
-    """The real package. Raises `Skip` if there is none, or only this library's own stand-in."""
+@dataclass(frozen=True)
+class Line:
+    """`buffer` names its class in the package."""
+
+    name: str
+    buffer: str
+    covers: Callable[[Case], bool]
+    trial: Callable[[Job], Trial]
+    settings: tuple[Setting, ...]
+    takes_empty_slots: bool = True
+
+
+def installed(lines: list[Line]) -> Any:
+    """The real package. Raises `Skip` if it has none of `lines`, or is this library's stand-in."""
     if importlib.util.find_spec("deep_ep") is None:
         raise Skip("deep_ep is not installed")
     try:
         deep_ep = importlib.import_module("deep_ep")
-    except (ImportError, OSError) as error:
+    except (ImportError, OSError, AssertionError) as error:
         raise Skip(f"deep_ep cannot be imported: {error}") from None
-    classes = [getattr(deep_ep, line.buffer) for line in LINES if hasattr(deep_ep, line.buffer)]
+    classes = [getattr(deep_ep, line.buffer) for line in lines if hasattr(deep_ep, line.buffer)]
     if any(base.__module__.split(".")[0] == "hybrid_ep" for c in classes for base in c.__mro__):
         raise Skip("the installed deep_ep is hybrid_ep's own drop-in")
     if not classes:
-        raise Skip(f"the installed deep_ep has none of {[line.buffer for line in LINES]}")
+        raise Skip(f"the installed deep_ep has none of {[line.buffer for line in lines]}")
     return deep_ep
 
 
@@ -55,39 +80,37 @@ def _split(payload: Payload) -> tuple[torch.Tensor, torch.Tensor | None]:
 
 
 def _prefill(
-    setting: Setting,
+    job: Job,
     dispatch: Callable[[], tuple[Payload, Any]],
     combine: Callable[[torch.Tensor, Any], torch.Tensor],
 ) -> Trial:
-    inputs, layout = setting.inputs, setting.case.layout
+    inputs, layout = job.inputs, job.case.layout
 
     def check(result: tuple[Payload, Any]) -> None:
         x, scales = _split(result[0])
         reference.check_rows_in_any_order(inputs, layout, x, scales)
 
-    if setting.case.operation == "dispatch":
+    if job.case.operation == "dispatch":
         return Trial(dispatch, check)
     payload, handle = dispatch()
     y = _split(payload)[0] * reference.factor(inputs.arrivals(layout)[1])[:, None]
     return Trial(lambda: combine(y, handle), lambda out: reference.check_sums(inputs, layout, out))
 
 
-@contextlib.contextmanager
-def _v1(setting: Setting) -> Iterator[Trial]:
-    if setting.case.low_latency:
-        with _v1_decode(setting) as trial:
-            yield trial
-        return
-    inputs, kind, x = setting.inputs, setting.deep_ep.Buffer, setting.payload()
-    kind.set_num_sms(setting.sms)
-    configs = kind.get_dispatch_config(inputs.ranks), kind.get_combine_config(inputs.ranks)
+def _v1(job: Job) -> Trial:
+    if job.case.low_latency:
+        return _v1_decode(job)
+    inputs, kind, x = job.inputs, job.deep_ep.Buffer, job.payload()
+    kind.set_num_sms(job.sms)
+    configs = [kind.get_dispatch_config(inputs.ranks), kind.get_combine_config(inputs.ranks)]
     size = (2 * inputs.work.hidden, inputs.ranks)
-    buffer = kind(
-        setting.group,
-        max(config.get_nvl_buffer_size_hint(*size) for config in configs),
-        max(config.get_rdma_buffer_size_hint(*size) for config in configs),
+    buffer = job.shelf.get(
+        num_nvl_bytes=max(config.get_nvl_buffer_size_hint(*size) for config in configs),
+        num_rdma_bytes=max(config.get_rdma_buffer_size_hint(*size) for config in configs),
         explicitly_destroy=True,
     )
+    if options := job.setting.options:
+        configs = [job.deep_ep.Config(job.sms, options["chunk"], options["ring"], 6, 128)] * 2
 
     def dispatch() -> tuple[Payload, Any]:
         by_rank, by_node, by_expert, in_rank, _ = buffer.get_dispatch_layout(
@@ -101,22 +124,23 @@ def _v1(setting: Setting) -> Iterator[Trial]:
             num_tokens_per_expert=by_expert,
             topk_idx=inputs.ids,
             topk_weights=inputs.weights,
+            config=configs[0],
         )
         return got[0], got[4]
 
-    yield _prefill(setting, dispatch, lambda y, handle: buffer.combine(y, handle)[0])
-    buffer.destroy()
+    return _prefill(
+        job, dispatch, lambda y, handle: buffer.combine(y, handle, config=configs[1])[0]
+    )
 
 
-@contextlib.contextmanager
-def _v1_decode(setting: Setting) -> Iterator[Trial]:
-    inputs, kind, work = setting.inputs, setting.deep_ep.Buffer, setting.case.work
-    zero_copy = setting.case.zero_copy
+def _v1_decode(job: Job) -> Trial:
+    """It takes no count of SMs, and uses all that it sees."""
+    inputs, kind, work = job.inputs, job.deep_ep.Buffer, job.case.work
+    zero_copy = job.case.zero_copy
     size = kind.get_low_latency_rdma_size_hint(
         work.tokens, work.hidden, inputs.ranks, work.num_experts
     )
-    buffer = kind(
-        setting.group,
+    buffer = job.shelf.get(
         num_rdma_bytes=size,
         low_latency_mode=True,
         num_qps_per_rank=len(inputs.local_experts),
@@ -137,55 +161,54 @@ def _v1_decode(setting: Setting) -> Iterator[Trial]:
         )[0]
 
     # Its rows land in order of arrival, so only a trip that runs the experts can be checked.
-    yield Trial(
+    return Trial(
         round_trip,
         lambda _: reference.check_sums(
             inputs, "grouped", round_trip(with_experts=True), True, _CAST_SUM_TOLERANCE
         ),
     )
-    buffer.destroy()
 
 
-@contextlib.contextmanager
-def _v2(setting: Setting) -> Iterator[Trial]:
-    inputs, case, work = setting.inputs, setting.case, setting.case.work
-    buffer = setting.deep_ep.ElasticBuffer(
-        setting.group,
+def _v2(job: Job) -> Trial:
+    inputs, case, work = job.inputs, job.case, job.case.work
+    buffer = job.shelf.get(
         num_max_tokens_per_rank=work.tokens,
         hidden=work.hidden,
         num_topk=work.top_k,
+        num_cpu_timeout_secs=math.ceil(job.timeout),
+        num_gpu_timeout_secs=math.ceil(job.timeout),
         explicitly_destroy=True,
+        **job.setting.options,
     )
-    x = inputs.fp8_rows(inputs.numbers) if case.low_latency else setting.payload()
+    x = inputs.fp8_rows(inputs.numbers) if case.low_latency else job.payload()
 
     def dispatch() -> tuple[Payload, Any]:
         got = buffer.dispatch(
             x,
             topk_idx=inputs.ids,
-            topk_weights=inputs.weights,
             num_experts=work.num_experts,
             num_max_tokens_per_rank=work.tokens,
             expert_alignment=1,
-            num_sms=setting.sms,
+            num_sms=job.sms,
+            do_handle_copy=False,
             do_expand=case.layout == "grouped",
             do_cpu_sync=not case.low_latency,
         )
         return got[0], got[3]
 
     def combine(y: torch.Tensor, handle: Any) -> torch.Tensor:
-        return buffer.combine(y, handle, num_sms=setting.sms)[0]
+        return buffer.combine(y, handle, num_sms=job.sms)[0]
 
-    yield (_v2_decode if case.low_latency else _prefill)(setting, dispatch, combine)
-    buffer.destroy()
+    return (_v2_decode if case.low_latency else _prefill)(job, dispatch, combine)
 
 
 def _v2_decode(
-    setting: Setting,
+    job: Job,
     dispatch: Callable[[], tuple[Payload, Any]],
     combine: Callable[[torch.Tensor, Any], torch.Tensor],
 ) -> Trial:
     """It neither casts nor weights, so its time leaves both out."""
-    inputs = setting.inputs
+    inputs = job.inputs
     factors = reference.factor(inputs.arrivals("grouped")[1])[:, None]
     y = torch.zeros_like(dispatch()[0][0], dtype=torch.bfloat16)
 
@@ -198,23 +221,29 @@ def _v2_decode(
     return Trial(lambda: combine(y, dispatch()[1]), check)
 
 
-@contextlib.contextmanager
-def _hybrid(setting: Setting) -> Iterator[Trial]:
-    inputs, work = setting.inputs, setting.case.work
-    buffer = setting.deep_ep.HybridEPBuffer(
-        group=setting.group,
+def _hybrid(job: Job) -> Trial:
+    inputs, work = job.inputs, job.case.work
+    fused = job.setting.options.get("fused", False)
+    # Fused, its two kinds of block split the SMs. Otherwise it permutes with 16 blocks to an SM.
+    movers = job.sms // 2 if fused else job.sms
+    permuters = job.sms - movers if fused else 16 * job.sms
+    buffer = job.shelf.get(
         hidden_dim=work.hidden,
         max_num_of_tokens_per_rank=work.tokens,
         num_local_experts=len(inputs.local_experts),
-        use_fp8=setting.case.fp8,
-        num_sms_dispatch_api=setting.sms,
-        num_sms_combine_api=setting.sms,
+        use_fp8=job.case.fp8,
+        num_sms_dispatch_api=movers,
+        num_sms_combine_api=movers,
+        num_sms_preprocessing_api=max(job.sms, 16),
+        num_blocks_permute=permuters,
+        num_blocks_unpermute=permuters,
         enable_custom_allgather=True,
     )
-    x, scales = _split(setting.payload())
-    grouped = setting.case.layout == "grouped"
-    send = buffer.dispatch_with_permute if grouped else buffer.dispatch
-    combine = buffer.combine_with_unpermute if grouped else buffer.combine
+    x, scales = _split(job.payload())
+    send, combine = buffer.dispatch, buffer.combine
+    if job.case.layout == "grouped":
+        send = partial(buffer.dispatch_with_permute, fuse_permute_dispatch=fused)
+        combine = partial(buffer.combine_with_unpermute, fuse_unpermute_combine=fused)
 
     def dispatch() -> tuple[Payload, Any]:
         got = send(
@@ -225,26 +254,66 @@ def _hybrid(setting: Setting) -> Iterator[Trial]:
         )
         return got[0] if scales is None else (got[0], got[2]), got[-1]
 
-    yield _prefill(setting, dispatch, lambda y, handle: combine(hidden=y, handle=handle)[0])
+    return _prefill(job, dispatch, lambda y, handle: combine(hidden=y, handle=handle)[0])
 
 
-@dataclass(frozen=True)
-class Line:
-    """`trial` builds a buffer for as long as its block lasts."""
-
-    name: str
-    buffer: str
-    covers: Callable[[Case], bool]
-    trial: Callable[[Setting], contextlib.AbstractContextManager[Trial]]
-
-
+_DEFAULT = Setting("default")
+_V2_SETTINGS = (
+    _DEFAULT,
+    Setting(
+        "one reduction",
+        lambda case: case.layout == "grouped" and case.operation != "dispatch",
+        {"allow_multiple_reduction": False},
+    ),
+)
+_DEEP = {
+    "NUM_OF_STAGES_DISPATCH_API": "14",
+    "NUM_OF_STAGES_G2S_COMBINE_API": "12",
+    "NUM_OF_THREADS_PER_BLOCK_PREPROCESSING_API": "512",
+}
+_HYBRID_SETTINGS = (
+    _DEFAULT,
+    Setting("more stages and threads", environment=_DEEP),
+    Setting(
+        "chunks of 128",
+        environment={
+            f"NUM_OF_TOKENS_PER_CHUNK_{step}_API": "128"
+            for step in ("PREPROCESSING", "DISPATCH", "COMBINE")
+        },
+    ),
+    Setting(
+        "fused",
+        lambda case: case.layout == "grouped" and not case.sms,
+        {"fused": True},
+        _DEEP | {"NUM_OF_STAGES_G2S_UNPERMUTE_BLOCK": "12"},
+    ),
+)
+_V1_SETTINGS = (
+    _DEFAULT,
+    *(
+        Setting(
+            f"chunks of {chunk} in {ring}",
+            lambda case: not case.low_latency,
+            {"chunk": chunk, "ring": ring},
+        )
+        for chunk, ring in ((12, 256), (24, 256), (2, 256), (8, 64))
+    ),
+)
 LINES = (
-    Line("deep_ep_v2", "ElasticBuffer", lambda case: not case.zero_copy, _v2),
-    Line("deep_ep_hybrid", "HybridEPBuffer", lambda c: not (c.zero_copy or c.low_latency), _hybrid),
+    Line("deep_ep_v2", "ElasticBuffer", lambda case: not case.zero_copy, _v2, _V2_SETTINGS),
+    Line(
+        "deep_ep_hybrid",
+        "HybridEPBuffer",
+        lambda case: not (case.zero_copy or case.low_latency),
+        _hybrid,
+        _HYBRID_SETTINGS,
+        takes_empty_slots=False,
+    ),
     Line(
         "deep_ep_v1",
         "Buffer",
         lambda case: case.low_latency or (case.layout == "plain" and not case.zero_copy),
         _v1,
+        _V1_SETTINGS,
     ),
 )

@@ -1,5 +1,6 @@
 """Times other implementations on the same inputs, with the same checks and clock."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -11,32 +12,62 @@ from hybrid_ep.cli._bench._cases import Case
 from hybrid_ep.cli._bench._crew import Result, Skip
 from hybrid_ep.cli._bench._inputs import Inputs
 from hybrid_ep.cli._bench._runner import Bench
+from hybrid_ep.cli._bench._shelf import Shelf
+
+Measured = Iterator[tuple[str, Case | None, Result]]
 
 
-def measure_peers(bench: Bench, cases: list[Case]) -> Iterator[tuple[str, Case | None, Result]]:
-    """Each peer's name, case and result. One that cannot run at all has no case. Collective."""
+def measure_peers(bench: Bench, cases: list[Case], names: list[str]) -> Measured:
+    """A peer's name, case and result, for each of its settings. Collective.
+
+    One that cannot run at all has no case.
+    """
     cases = [c for c in cases if not (c.host or c.nodes or c.drop_in or c.operation == "layer")]
     cases = [case for case in cases if case.work.routing != "unseen"]  # They place no experts.
-    if not cases:
+    if not (cases and names):
         return
     bench.close()
-    world = bench.world
-    group, why_not = _obtain(bench, lambda: _all_to_all.native_group(world, bench.timeout))
-    if why_not:
-        yield "all_to_all", None, why_not
-    else:
-        for case in filter(_all_to_all.covers, cases):
-            yield "all_to_all", case, bench.attempt(case, partial(_baseline, bench, case, group))
-
-    deep_ep, why_not = _obtain(bench, _deep_ep.installed)
+    if "all_to_all" in names:
+        yield from _measure_baseline(bench, cases)
+    lines = [line for line in _deep_ep.LINES if line.name in names]
+    if not lines:
+        return
+    deep_ep, why_not = _obtain(bench, lambda: _deep_ep.installed(lines))
     if why_not:
         yield "deep_ep", None, why_not
+    for line in lines:
+        if hasattr(deep_ep, line.buffer):
+            yield from _measure_line(bench, cases, deep_ep, line)
+
+
+def best_of(results: list[Result]) -> Result:
+    """The fastest of one peer's results on one case, or else the first, beside all the others."""
+    best = min(results, key=lambda result: result.get("us", math.inf))
+    if len(results) == 1:
+        return best
+    tried = {r["setting"]: r.get("us") or r.get("failed") or r.get("skipped") for r in results}
+    return best | {"tried": tried}
+
+
+def _measure_baseline(bench: Bench, cases: list[Case]) -> Measured:
+    group, why_not = _obtain(bench, lambda: _all_to_all.native_group(bench.world, bench.timeout))
+    if why_not:
+        yield "all_to_all", None, why_not
         return
-    their_group: Any = group or dist.group.WORLD  # Two of its lines need it for set-up only.
-    for line in _deep_ep.LINES:
-        for case in filter(line.covers, cases if hasattr(deep_ep, line.buffer) else []):
-            work = partial(_library, bench, case, deep_ep, line, their_group)
-            yield line.name, case, bench.attempt(case, work)
+    for case in filter(_all_to_all.covers, cases):
+        yield "all_to_all", case, bench.attempt(case, partial(_baseline, bench, case, group))
+
+
+def _measure_line(bench: Bench, cases: list[Case], deep_ep: Any, line: _deep_ep.Line) -> Measured:
+    """Every case gets its default before any gets a setting that is more likely to hang."""
+    shelf = Shelf(bench, getattr(deep_ep, line.buffer))
+    for setting in line.settings:
+        for case in filter(setting.covers, filter(line.covers, cases)):
+            sms = bench.world.sms(bench.topology, case.sms) or 16
+            job = partial(_deep_ep.Job, deep_ep, shelf, case, setting, sms, bench.timeout)
+            result = bench.attempt(case, partial(_library, bench, line, job))
+            yield line.name, case, result | {"setting": setting.name}
+    _obtain(bench, shelf.clear)
 
 
 def _obtain(bench: Bench, make: Callable[[], Any]) -> tuple[Any, Result]:
@@ -51,21 +82,18 @@ def _baseline(bench: Bench, case: Case, group: dist.ProcessGroup, inputs: Inputs
 
 
 def _library(
-    bench: Bench,
-    case: Case,
-    deep_ep: Any,
-    line: _deep_ep.Line,
-    group: dist.ProcessGroup,
-    inputs: Inputs,
+    bench: Bench, line: _deep_ep.Line, job_for: Callable[[Inputs], _deep_ep.Job], inputs: Inputs
 ) -> Result:
-    ids = inputs.all_ids.sort().values
-    if case.work.num_experts % inputs.ranks or ((ids.diff() == 0) & (ids[:, 1:] >= 0)).any():
+    job, ids = job_for(inputs), inputs.all_ids.sort().values
+    if inputs.work.num_experts % inputs.ranks or ((ids.diff() == 0) & (ids[:, 1:] >= 0)).any():
         raise Skip("it needs as many experts on every rank, and no expert twice for a token")
-    sms = bench.world.sms(bench.topology, case.sms) or 16
+    if not line.takes_empty_slots and (ids < 0).any():
+        raise Skip("it needs an expert in every slot")
+    graph = job.case.low_latency and bench.world.on_gpu
     try:
-        with line.trial(_deep_ep.Setting(deep_ep, case, inputs, group, sms)) as trial:
-            graph = case.low_latency and bench.world.on_gpu
-            return {"us": round(_timing.check_and_time(bench.crew, trial, graph), 1), "sms": sms}
+        with job.shelf.in_use(job.setting.environment):
+            us = _timing.check_and_time(bench.crew, line.trial(job), graph)
     except (RuntimeError, AssertionError) as error:
         # This is how it refuses a shape or a machine.
         raise Skip(f"{type(error).__name__}: {error}") from error
+    return {"us": round(us, 1), "sms": job.sms}

@@ -39,6 +39,23 @@ def default_path(hardware: str) -> Path:
     return Path("benchmarks", "results", f"{'-'.join(words[: last + 1])}.json")
 
 
+def read(path: Path) -> dict[str, Any]:
+    """What `write` left."""
+    fix = "run `hybrid-ep bench` without --add-peer first, or choose another --output"
+    try:
+        report = json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}: {fix}") from None
+    parts = ("cases", "not_measured")
+    if not (isinstance(report, dict) and all(_holds_results(report.get(key)) for key in parts)):
+        raise ConfigError(f"{path} is not a results file: {fix}")
+    return report
+
+
+def _holds_results(part: Any) -> bool:
+    return isinstance(part, dict) and all(isinstance(result, dict) for result in part.values())
+
+
 def write(report: dict[str, Any], path: Path) -> None:
     """Replaces the file in one step, so that a run which is cut off leaves a whole one."""
     text = json.dumps(report, indent=2) + "\n"
@@ -88,6 +105,8 @@ def line(name: str, width: int, result: dict[str, Any]) -> str:
     )
     note = f"{result['times_ours']:.2f} x our time" if "times_ours" in result else ""
     note = result.get("backend", note)
+    if "setting" in result:
+        note += f" ({result['setting']})"
     if "times_executor" in result:
         note += f", {result['times_executor']:.2f} x Executor's {result['executor_us']:.1f} us"
     return f"{_row(name, width, cells).rstrip()}  {note}".rstrip()
