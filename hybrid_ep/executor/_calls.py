@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hybrid_ep._errors import InputError
-from hybrid_ep.backend import Backend, Combined, Context, Delivery, Transfer
+from hybrid_ep._shortcuts import alias
+from hybrid_ep.backend import Backend, Combined, Context, Delivery, Fp8, Transfer
 from hybrid_ep.executor._autograd import (
     anchor_of,
     attach_combine,
@@ -18,7 +19,14 @@ from hybrid_ep.executor._autograd import (
 )
 from hybrid_ep.executor._buffers import Buffers, Lease, State, end, lease_of
 from hybrid_ep.executor._limits import within_limit
-from hybrid_ep.executor._options import CombineArgs, DispatchArgs, Options, check_repeat, fp8_of
+from hybrid_ep.executor._options import (
+    CombineArgs,
+    DispatchArgs,
+    Options,
+    check_repeat,
+    fp8_of,
+    signature_of,
+)
 from hybrid_ep.executor._recording import Recorder
 from hybrid_ep.executor._results import Dispatched, Handle, Pending
 from hybrid_ep.executor._route import Form, Route, Slots
@@ -27,6 +35,7 @@ from hybrid_ep.executor._turns import Turns
 from hybrid_ep.plan import Placement
 
 T = TypeVar("T")
+_MOST_SIGNATURES = 4096
 
 
 class Calls:
@@ -42,18 +51,19 @@ class Calls:
         self._hidden = context.plan.shape.hidden
         self._zero = torch.zeros((), dtype=context.dtype, device=context.device)
         self._was_low_latency = False
+        self._passed: dict[object, tuple[Form, Slots, Fp8 | None]] = {}
 
     def dispatch(self, args: DispatchArgs, started: bool) -> Any:
-        turns, tensors, x = self.turns, self._tensors, args.x
+        turns, x = self.turns, args.x
         try:
             place = turns.free_place() if started else None
-            fp8 = fp8_of(args)
-            route, form, slots, ids, tokens = self._route_rows(args)
-            weights = args.topk_weights
-            if weights is not None:
-                weights = tensors.topk_weights(weights, tokens, slots)
-            source = self._gradient_source(args, tokens)
-            rows, lease = as_rows(x), lease_of(x)
+            route, form, slots, fp8, rows, ids, weights, source = self._checked(args)
+            if route is None and form.spec.max_rows is None and turns.capturing():
+                raise InputError(
+                    "a dispatch of exact size waits on the host, which a CUDA graph cannot "
+                    "capture: give max_rows or low_latency=True"
+                )
+            lease = lease_of(x)
             if lease is not None:
                 rows = self._buffers.accept("x", rows, lease, None)
         except Exception:
@@ -153,6 +163,32 @@ class Calls:
             raise InputError("handle belongs to another executor: use the one that dispatched")
         return route
 
+    def _checked(self, args: DispatchArgs) -> tuple[Any, ...]:
+        """A dispatch's route, form, slots, FP8, rows, ids, weights, and the rows' gradient source.
+
+        Arguments that have passed the checks, and needed no conversion, are not checked again.
+        """
+        x, weights = args.x, args.topk_weights
+        try:
+            signature = signature_of(args)
+            passed = self._passed.get(signature)
+        except (AttributeError, RuntimeError, TypeError):  # The checks say what is wrong.
+            signature = passed = None
+        if passed is not None:
+            form, slots, fp8 = passed
+            return None, form, slots, fp8, x, args.topk_ids, weights, x
+
+        fp8 = fp8_of(args)
+        route, form, slots, ids, tokens = self._route_rows(args)
+        if weights is not None:
+            weights = self._tensors.topk_weights(weights, tokens, slots)
+        source, rows = self._gradient_source(args, tokens), as_rows(x)
+        if signature and rows is x and ids is args.topk_ids and weights is args.topk_weights:
+            if len(self._passed) == _MOST_SIGNATURES:
+                self._passed.clear()
+            self._passed[signature] = form, slots, fp8
+        return route, form, slots, fp8, rows, ids, weights, source
+
     def _route_rows(
         self, args: DispatchArgs
     ) -> tuple[Route | None, Form, Slots, Tensor | None, int]:
@@ -166,11 +202,6 @@ class Calls:
                 raise InputError(f"x has {tokens} tokens, but its handle {route.routing.tokens}")
             return route, route.form, route.slots, None, tokens
         form = self.options.form(args)
-        if form.spec.max_rows is None and self.turns.capturing():
-            raise InputError(
-                "a dispatch of exact size waits on the host, which a CUDA graph cannot capture: "
-                "give max_rows or low_latency=True"
-            )
         tokens = tensors.tokens(args.x, cast, form.spec.low_latency)
         ids, slots = tensors.routing(args.topk_ids, args.routing_map, tokens)
         return None, form, slots, ids, tokens
@@ -202,7 +233,9 @@ class Calls:
     ) -> Dispatched:
         x: Any = delivery.x
         weights, routing = delivery.weights, route.routing
-        proxy = None if delivery.scales is None else self._zero.expand(x.shape)
+        proxy = None
+        if delivery.scales is not None:
+            proxy = alias(self._zero, x.shape, (0, 0, 0)[: len(route.lead) + 1], 0)
         if sent is not None:
             received = (x if proxy is None else proxy, weights)
             rows, weights, anchor = attach_dispatch(self.turns, route, sent, received)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 
+from hybrid_ep._shortcuts import empty_on_current
 from hybrid_ep.backend import register_backend
 from hybrid_ep.backend._tuned import Transport, TunedBackend
 from tests.emulator import EmulatedHostWords, EmulatedRegion, load
@@ -16,6 +17,7 @@ class EmulatedGpu:
 
     def __init__(self, device):
         self.device = device
+        self._empty = empty_on_current(device)
 
     @classmethod
     def unusable_in_group(cls, context):
@@ -26,6 +28,9 @@ class EmulatedGpu:
 
     def host_words(self, count):
         return EmulatedHostWords(count)
+
+    def allocator(self):
+        return self._empty
 
     def read_now(self, tensor):
         return tensor.clone()

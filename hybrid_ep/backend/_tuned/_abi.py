@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 GREET, COUNT, MOVE, WEIGH = 1, 2, 4, 8
+WHOLE_CALL = GREET | MOVE
 LAYOUTS = {"grouped": 0, "plain": 1, "batched": 2}
 CAST, ROUND_SCALE, PACK_SCALES = 1, 2, 4
 REFUSED, BAD_ID, OVERFLOWED, STALE = (2**64 - number for number in (1, 2, 3, 4))

@@ -14,7 +14,6 @@ from hybrid_ep.backend._interface import (
     Context,
     Delivery,
     DispatchCall,
-    Routing,
     Transfer,
     Turn,
 )
@@ -24,11 +23,10 @@ from hybrid_ep.backend._tuned._dispatch import Dispatcher
 from hybrid_ep.backend._tuned._gpu import Gpu
 from hybrid_ep.backend._tuned._kernels import is_ragged
 from hybrid_ep.backend._tuned._lanes import LaneQueue
+from hybrid_ep.backend._tuned._recipes import Recipes
 from hybrid_ep.backend._tuned._runtime import Runtime
 from hybrid_ep.backend._tuned._transport import Transport
 from hybrid_ep.plan import round_up
-
-_WHOLE_CALL = _abi.GREET | _abi.MOVE
 
 
 class TunedBackend(Backend):
@@ -38,11 +36,18 @@ class TunedBackend(Backend):
     gpu_type: ClassVar[type[Gpu]] = Gpu
 
     def __init__(self, context: Context) -> None:
-        self._shape = context.plan.shape
+        self._shape, self._dtype = context.plan.shape, context.dtype
         self._gpu = self.gpu_type(context.device)
         self._runtime = Runtime(context, self._gpu, self.transport_type)
         self._dispatcher = Dispatcher(context, self._runtime)
-        self._any_address = is_ragged(context.plan)
+        self._recipes = Recipes(context, self._runtime)
+        crews = self._runtime.combine_crews
+        self._combines = {
+            name: _abi.words_of(Call(_abi.WHOLE_CALL, crew=crews[name == "plain"], layout=layout))
+            for name, layout in _abi.LAYOUTS.items()
+        }
+        self._pitch = round_up(self._shape.row_bytes, 16)
+        self._alignment = 1 if is_ragged(context.plan) else 16
         self._closed = False
 
     @classmethod
@@ -53,14 +58,19 @@ class TunedBackend(Backend):
 
     def dispatch(self, call: DispatchCall) -> Transfer[Delivery]:
         runtime, turn = self._runtime, call.turn
-        words = Call(_WHOLE_CALL, turn.signature, crew=runtime.dispatch_crew)
+        words = buffer = None
         try:
-            call.x = self._aligned(call.x)
-            queue = self._enter(turn, call.routing)
-            buffer = runtime.buffers.holding(call.x, "dispatch")
-            if buffer and queue.streamed:
+            recipe = self._recipes.of(call)
+            words = Call(*recipe.words)
+            words.signature ^= turn.signature
+            if call.x is not None:
+                call.x = self._point_to_rows(call.x, words)
+                buffer = runtime.buffers.holding(call.x, "dispatch")
+            queue = self._enter(turn)
+            # Peers can read a zero-copy buffer only if it holds the very bytes that travel.
+            if buffer and queue.streamed and call.fp8 is None and words.pitch == words.x_stride:
                 words.lends = buffer.number
-            got = self._dispatcher.prepare(call, queue, words)
+            got = self._dispatcher.prepare(call, recipe, queue, words, self._gpu.allocator())
         except torch.OutOfMemoryError:
             self._stay_in_step(turn, words)
             raise
@@ -72,20 +82,19 @@ class TunedBackend(Backend):
         return Transfer(got, queue.start(queue.dispatch, words, buffer, used))
 
     def combine(self, call: CombineCall) -> Transfer[Combined]:
-        if call.out is not None and self._is_misaligned(call.out):
+        if call.out is not None and call.out.data_ptr() % self._alignment:
             return self._combine_by_copy(call, call.out)
         runtime, turn = self._runtime, call.turn
-        words = Call(_WHOLE_CALL, turn.signature)
+        words = Call(*self._combines[call.routing.spec.layout])
+        words.signature = turn.signature
         try:
-            call.y, call.bias = self._aligned(call.y), self._aligned(call.bias)
             sums = self._prepare_combine(call, words)
         except torch.OutOfMemoryError:
             self._stay_in_step(turn, words)
             raise
-        queue = self._enter(turn, call.routing)
-        queue.set_tokens(words, call.routing.tokens)
+        queue = self._enter(turn)
+        queue.follow(call.routing, words)
         buffer = runtime.buffers.holding(call.y, "combine")
-        words.crew = runtime.combine_crews[call.routing.spec.layout == "plain"]
         # A call that lends waits for its readers, which a started low-latency one must not.
         if buffer and (queue.streamed or not turn.started):
             words.lends = buffer.number
@@ -98,8 +107,8 @@ class TunedBackend(Backend):
 
     def refuse(self, lane: int | None) -> None:
         if not self._runtime.report.aborted:
-            queue = self._enter(Turn(_abi.REFUSED, lane, started=False), None)
-            queue.launch(queue.dispatch, Call(_WHOLE_CALL, _abi.REFUSED))
+            queue = self._enter(Turn(_abi.REFUSED, lane, started=False))
+            queue.launch(queue.dispatch, Call(_abi.WHOLE_CALL, _abi.REFUSED))
 
     def buffer(self, kind: BufferKind, index: int) -> torch.Tensor:
         return self._runtime.buffers.fetch(kind, index)
@@ -122,19 +131,17 @@ class TunedBackend(Backend):
             self._closed = True
             self._runtime.close()
 
-    def _enter(self, turn: Turn, routing: Routing | None) -> LaneQueue:
+    def _enter(self, turn: Turn) -> LaneQueue:
         runtime = self._runtime
         if runtime.report.aborted:
             raise runtime.failure()
         queue = runtime.streamed if turn.lane is None else runtime.decode[turn.lane]
         queue.enter(turn.started)
-        if routing is not None and queue.caller != routing.state.stream:
-            self._gpu.share(routing.state.memory, queue.caller)
         return queue
 
-    def _stay_in_step(self, turn: Turn, words: Call) -> None:
+    def _stay_in_step(self, turn: Turn, words: Call | None) -> None:
         """Takes the turn of a call that found no memory, so that no peer is left waiting."""
-        if not words.ticket:
+        if words is None or not words.ticket:
             self.refuse(turn.lane)
         elif words.route:
             # The count has promised this rank's rows. It sends them, and takes none.
@@ -142,15 +149,13 @@ class TunedBackend(Backend):
             self._runtime.streamed.launch(self._runtime.streamed.dispatch, words)
             self.synchronize()  # The caller will free the inputs.
 
-    def _is_misaligned(self, rows: torch.Tensor) -> bool:
-        return (
-            not self._any_address and (rows.data_ptr() | rows.stride(0) * rows.itemsize) % 16 != 0
-        )
-
-    def _aligned(self, rows: torch.Tensor | None) -> torch.Tensor | None:
-        if rows is None or not self._is_misaligned(rows):
-            return rows
-        return rows.detach().clone(memory_format=torch.contiguous_format)
+    def _point_to_rows(self, rows: torch.Tensor, words: Call) -> torch.Tensor:
+        """Gives `rows`, or a copy if the kernels cannot read them where they lie."""
+        words.x, words.x_stride = rows.data_ptr(), rows.stride()[0] * rows.itemsize
+        if (words.x | words.x_stride) % self._alignment:
+            rows = _copy(rows)
+            words.x, words.x_stride = rows.data_ptr(), rows.stride()[0] * rows.itemsize
+        return rows
 
     def _combine_by_copy(self, call: CombineCall, out: torch.Tensor) -> Transfer[Combined]:
         transfer = self.combine(replace(call, out=None))
@@ -169,14 +174,14 @@ class TunedBackend(Backend):
 
     def _prepare_combine(self, call: CombineCall, words: Call) -> Combined:
         """Completes `words`, and allocates the results."""
-        shape, routing, y = self._shape, call.routing, call.y
-        words.route, words.entries = routing.state.address, routing.state.entries
-        words.layout = _abi.LAYOUTS[routing.spec.layout]
+        shape, routing = self._shape, call.routing
         out = values = None
-        if y is not None:
-            out = y.new_empty(routing.tokens, shape.hidden) if call.out is None else call.out
-            words.x, words.x_stride = y.data_ptr(), y.stride(0) * y.itemsize
-            words.out, words.pitch = out.data_ptr(), round_up(shape.row_bytes, 16)
+        if call.y is not None:
+            call.y, out = self._point_to_rows(call.y, words), call.out
+            if out is None:
+                size = (routing.tokens, shape.hidden)
+                out = self._gpu.allocator()(size, (shape.hidden, 1), self._dtype)
+            words.out, words.pitch = out.data_ptr(), self._pitch
         if call.values is not None:
             values = call.values.new_empty(routing.tokens, shape.top_k)
             words.values, words.weights_out = call.values.data_ptr(), values.data_ptr()
@@ -187,5 +192,11 @@ class TunedBackend(Backend):
             words.weights = call.slot_weights.data_ptr()
             words.phases |= _abi.WEIGH
         if call.bias is not None:
+            if call.bias.data_ptr() % self._alignment:
+                call.bias = _copy(call.bias)
             words.bias = call.bias.data_ptr()
         return Combined(out, values)
+
+
+def _copy(rows: torch.Tensor) -> torch.Tensor:
+    return rows.detach().clone(memory_format=torch.contiguous_format)

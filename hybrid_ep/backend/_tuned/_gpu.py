@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from hybrid_ep._errors import ConfigError
+from hybrid_ep._shortcuts import Empty, empty_on, empty_on_current
 from hybrid_ep.allocator import HostWords
 from hybrid_ep.backend._interface import Context
 from hybrid_ep.jit import KernelSpec, Module, build, find_nvcc
@@ -13,7 +14,8 @@ from hybrid_ep.jit import KernelSpec, Module, build, find_nvcc
 
 class Gpu:
     def __init__(self, device: torch.device) -> None:
-        self.device = device
+        self.device, self._index = device, device.index
+        self._empty, self._empty_from_afar = empty_on_current(device), empty_on(device)
         self.arch = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         # High priority, so that a started transfer does not queue behind the caller's GEMMs.
         self._side = torch.cuda.Stream(device, priority=-1)
@@ -58,6 +60,10 @@ class Gpu:
         with torch.cuda.device(self.device):
             return HostWords(count)
 
+    def allocator(self) -> Empty:
+        """Allocates on this GPU, until the caller next chooses a device."""
+        return self._empty if torch._C._cuda_getDevice() == self._index else self._empty_from_afar
+
     def read_now(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host copy that does not wait for the caller's streams, which may be stuck."""
         with torch.cuda.stream(self._reader):
@@ -68,7 +74,7 @@ class Gpu:
 
     def current(self) -> int:
         """The caller's stream."""
-        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
         if stream not in self._streams:
             self._streams[stream] = torch.cuda.current_stream(self.device)
         return stream

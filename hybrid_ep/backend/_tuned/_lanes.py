@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from hybrid_ep._shortcuts import Empty
+from hybrid_ep.backend._interface import Routing
 from hybrid_ep.backend._tuned import _abi
 from hybrid_ep.backend._tuned._buffers import Buffer
 from hybrid_ep.backend._tuned._gpu import Gpu
@@ -28,21 +30,32 @@ class LaneQueue:
 
     def enter(self, started: bool = False) -> None:
         """Picks the next call's stream. A started call that streams would hold up the caller's."""
-        self.caller = self._gpu.current()
-        stream = self._gpu.fork() if started and self.streamed else self.caller
+        self.caller = stream = self._gpu.current()
+        if started and self.streamed:
+            stream = self._gpu.fork()
+            if self.stream == self.caller:
+                self.stream = stream  # The fork has ordered it.
         if stream != self.stream:
             self._gpu.order(stream, after=self.stream)
             self.stream = stream
 
+    def follow(self, routing: Routing, words: _abi.Call) -> None:
+        """Points `words` to an earlier routing."""
+        route = routing.state
+        self.set_tokens(words, routing.tokens)
+        words.route, words.entries = route.address, route.entries
+        if self.caller != route.stream:
+            self._gpu.share(route.memory, self.caller)
+
     def set_tokens(self, words: _abi.Call, tokens: int) -> None:
         words.tokens, words.run_tokens = tokens, -(-tokens // self._channels)
 
-    def new_route(self, words: _abi.Call, entries: int | None = None) -> Route:
+    def new_route(self, words: _abi.Call, empty: Empty, entries: int | None = None) -> Route:
         """Allocates room for `entries`, or for the worst case, and points `words` to it."""
         experts = words.local_experts
         entries = self.sizes.most_entries if entries is None else entries
         first_entry, summary = self.sizes.offsets(experts, entries)
-        memory = torch.empty(summary + 2 * experts + 2, dtype=torch.int32, device=self._gpu.device)
+        memory = empty((summary + 2 * experts + 2,), (1,), torch.int32)
         words.route = address = memory.data_ptr()
         words.entries, words.summary = address + 4 * first_entry, address + 4 * summary
         return Route(memory, address, words.entries, summary, self.caller)
