@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from hybrid_ep import InputError
-from tests.suite.trip import Rig, Trip
+from tests.suite.trip import MODES, Rig, Trip
 
 
 class Graph:
@@ -59,6 +59,27 @@ def test_graphs_replay_in_any_order(world):
         if seed % 3 == 0:
             Trip(rig, seed, low_latency=seed % 2 == 0).run()
     rig.ep.check()
+
+
+@pytest.mark.only(when=lambda bed: bed.cuda and bed.tuned)
+def test_a_wait_holds_across_the_edge_of_a_capture(world):
+    rig = Rig(world)
+    early, inner = (Trip(rig, seed, **MODES["grouped-fixed"]) for seed in (1, 2))
+    graph, main, branch = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(main):
+        rig.delay(0, 0.05)
+        pending = early.dispatch(start=True)
+        graph.capture_begin()  # Unlike torch.cuda.graph, this does not synchronise.
+        got_early, pending = pending.wait(), inner.dispatch(start=True)
+        with torch.cuda.stream(branch):  # Only the wait brings it into the capture.
+            got_inner = pending.wait()
+        main.wait_stream(branch)
+        graph.capture_end()
+        early.check_dispatch(got_early)
+        graph.replay()
+        inner.check_dispatch(got_inner)
+        rig.ep.check()
 
 
 @pytest.mark.only(when=lambda bed: bed.cuda and not bed.tuned)

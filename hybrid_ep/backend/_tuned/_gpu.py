@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from hybrid_ep._driver import api, call, on_device
 from hybrid_ep._errors import ConfigError
 from hybrid_ep._shortcuts import Empty, empty_on, empty_on_current
 from hybrid_ep.allocator import HostWords
@@ -20,6 +21,7 @@ class Gpu:
         # High priority, so that a started transfer does not queue behind the caller's GEMMs.
         self._side = torch.cuda.Stream(device, priority=-1)
         self._reader = torch.cuda.Stream(device)
+        self._baton = torch.cuda.Event()
         self._streams: dict[int, torch.cuda.Stream] = {self._side.cuda_stream: self._side}
 
     @classmethod
@@ -81,21 +83,25 @@ class Gpu:
 
     def fork(self) -> int:
         """The stream of started calls, ordered after the caller's."""
-        self._side.wait_stream(self._streams[self.current()])
+        self._chain(self._side, self._streams[self.current()])
         return self._side.cuda_stream
 
     def order(self, stream: int, after: int) -> None:
         """Makes `stream` wait for what is now on `after`, unless only one is being captured."""
         if self._captures(stream) == self._captures(after):
-            self._streams[stream].wait_stream(self._streams[after])
+            self._chain(self._streams[stream], self._streams[after])
 
     def checkpoint(self, stream: int) -> Callable[[], None]:
         """A function that makes the stream then current wait for what is now on `stream`."""
-        event, captured = self._streams[stream].record_event(), self.capturing()
+        event, captured = self._streams[stream].record_event(), self._captures(stream)
 
         def wait() -> None:
-            if captured == self.capturing():
-                torch.cuda.current_stream(self.device).wait_event(event)
+            if not captured and self.capturing():
+                # A graph cannot depend on work outside it, so that work must end now.
+                _await_during_capture(event)
+            elif not captured or self._captures(stream):
+                # This may bring a stream into the capture. One that is over has joined them all.
+                self._streams[self.current()].wait_event(event)
 
         return wait
 
@@ -104,16 +110,36 @@ class Gpu:
         tensor.record_stream(self._streams[stream])
 
     def synchronize(self, streams: set[int]) -> None:
-        """Polls, since a blocking wait would be deaf to Ctrl-C."""
-        events = [self._streams[stream].record_event() for stream in streams | {self.current()}]
-        pause = 1e-5
-        while not all(event.query() for event in events):
-            time.sleep(pause)
-            pause = min(2 * pause, 1e-3)
+        _await([self._streams[stream].record_event() for stream in streams | {self.current()}])
+
+    def _chain(self, stream: torch.cuda.Stream, after: torch.cuda.Stream) -> None:
+        """A wait is for the event's latest record, so one event serves them all."""
+        self._baton.record(after)
+        self._baton.wait(stream)
 
     def _captures(self, stream: int) -> bool:
-        with torch.cuda.stream(self._streams[stream]):
-            return self.capturing()
+        if not stream:  # The default stream cannot be captured.
+            return False
+        with on_device(self._index):
+            return bool(int(call("cuStreamIsCapturing", stream)))
+
+
+def _await(events: Sequence[torch.cuda.Event]) -> None:
+    """Polls, since a blocking wait would be deaf to Ctrl-C."""
+    pause = 1e-5
+    while not all(event.query() for event in events):
+        time.sleep(pause)
+        pause = min(2 * pause, 1e-3)
+
+
+def _await_during_capture(event: torch.cuda.Event) -> None:
+    """Only a thread in the relaxed mode may ask about an event without spoiling the capture."""
+    relaxed = api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    mode = call("cuThreadExchangeStreamCaptureMode", relaxed)
+    try:
+        _await([event])
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", mode)
 
 
 def _unreachable(device: torch.device, uuids: set[str]) -> str | None:
