@@ -47,6 +47,10 @@ class Peers:
         members = dist.get_process_group_ranks(group)
         return cls(group.get_group_store(), group.rank(), members, timeout)
 
+    def restart(self, number: int) -> None:
+        """Puts ranks that missed some rounds back in step. `number` must be new, and above 0."""
+        self._round = number << 32
+
     def gather(self, value: T, what: str, timeout: float | None = None) -> list[T]:
         """Every rank's `value`, by rank. `what` names the step in the error if one is missing."""
         timeout = self.timeout if timeout is None else timeout

@@ -119,7 +119,6 @@ def test_too_many_tokens_for_low_latency_fail_on_all_ranks(world):
 def test_options_that_are_not_offered_are_named(world):
     batch, flag = Batch(world), torch.zeros(world.size, device=world.device)
     for kind, option in [
-        (deep_ep.Buffer, {"enable_shrink": True}),
         (deep_ep.Buffer, {"comm": object()}),
         (deep_ep.ElasticBuffer, {"allow_multiple_reduction": False}),
         (deep_ep.EPBuffer, {"lb_allocation_plan_or_num_bytes": 1}),
@@ -144,7 +143,7 @@ def test_options_that_are_not_offered_are_named(world):
             ("low_latency_update_mask_buffer", [0, True]),
             ("low_latency_query_mask_buffer", [flag]),
             ("low_latency_clean_mask_buffer", []),
-            ("get_local_buffer_tensor", [torch.int8]),
+            ("get_local_buffer_tensor", [torch.int8, (4,)]),
         ]:
             with pytest.raises(ConfigError, match=name):
                 getattr(buffer, name)(*arguments)

@@ -1,11 +1,13 @@
 """The calls that vLLM, SGLang and Megatron 0.21 make, in their order and with their keywords."""
 
 import inspect
+from contextlib import suppress
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from hybrid_ep import ConfigError, PeerError
 from hybrid_ep.extension import deep_ep
 from hybrid_ep.extension.deep_ep import Buffer, Config, ElasticBuffer
 from tests.deep_ep_rig import HIDDEN, LOCAL, TOP_K, Batch, dequantized, normal_dispatch, opened
@@ -96,6 +98,52 @@ def test_vllm_low_latency(world):
         for batch, (out, hook) in zip(batches, finishing, strict=True):
             hook()
             assert torch.equal(out, batch.output())
+
+
+def test_vllm_recovers_from_a_fault(world):
+    """Rank 1 misses a step. It is retried with all ranks, and then the job scales down."""
+    status = torch.zeros(world.size, dtype=torch.int32, device=world.device)
+    everyone, survivors = Batch(world), Batch(world)  # Rank 1 has no tokens in either.
+    survivors.sent_weights *= survivors.ids // LOCAL != 1
+
+    def step(batch):
+        rows, counts, handle, _, hook = buffer.low_latency_dispatch(
+            batch.x, batch.ids, MOST, batch.experts, use_fp8=False, return_recv_hook=True
+        )
+        hook()
+        y = batch.batched_experts(rows, counts)
+        out, _, _ = buffer.low_latency_combine(y, batch.ids, batch.weights, handle)
+        assert torch.equal(out, batch.output())
+
+    def masked():
+        buffer.low_latency_query_mask_buffer(status)
+        return status.nonzero()[:, 0].tolist()
+
+    with opened(world, "Buffer", enable_shrink=True) as buffer:
+        step(everyone)  # Whatever is slow the first time is done.
+    with opened(world, "Buffer", enable_shrink=True, timeout=3) as buffer:
+        step(everyone)
+        assert masked() == []
+        if world.rank != 1:
+            with suppress(PeerError):  # Its hook is dropped.
+                buffer.low_latency_dispatch(
+                    everyone.x, everyone.ids, MOST, everyone.experts, return_recv_hook=True
+                )
+                buffer.low_latency_dispatch(everyone.x, everyone.ids, MOST, everyone.experts)
+            assert masked() == [1]
+            step(survivors)
+        world.gather(None)
+        buffer.get_local_buffer_tensor(dtype=torch.int8, use_rdma_buffer=True).zero_()
+        buffer.low_latency_clean_mask_buffer()
+        assert masked() == []
+        step(everyone)
+        buffer.low_latency_update_mask_buffer(1, True)
+        assert masked() == [1]
+        if world.rank != 1:
+            step(survivors)
+            with pytest.raises(ConfigError, match=r"\[1\] are masked"):
+                buffer.low_latency_dispatch(everyone.x, everyone.ids, 2 * MOST, everyone.experts)
+        world.gather(None)
 
 
 def test_sglang_switches_modes_on_one_buffer(world):

@@ -49,6 +49,37 @@ def test_survivors_name_a_lost_rank(ranks, victim, fate, timeout):
     ranks.results(lost=[victim])
 
 
+def carry_on_without(world, victim):
+    Rig(world, fresh=True, masking=True)  # It may compile.
+    world.gather(None)
+    rig = Rig(world, fresh=True, masking=True, timeout=3)
+    trip = Trip(rig, 1)
+    got = trip.dispatch()
+    world.gather(None)
+    if world.rank == victim:
+        os.kill(os.getpid(), signal.SIGKILL)
+    with pytest.raises(PeerError, match="mask is now" if victim else "store, which is gone"):
+        trip.combine(got)
+        rig.ep.check()
+    if victim:
+        assert rig.ep.masked_ranks == [victim]
+        rig.masked = [victim]
+        rig.round_trips(modes=("grouped", "batched-decode"))
+        rig.ep.check()
+
+
+@pytest.mark.beds("torch:2x2", "emulated:1x3")
+def test_survivors_mask_a_dead_rank(ranks):
+    ranks.start(carry_on_without, 2)
+    ranks.results(lost=[2])
+
+
+@pytest.mark.beds("torch:2x2")
+def test_no_mask_without_the_store(ranks):
+    ranks.start(carry_on_without, 0)
+    ranks.results(lost=[0])
+
+
 @pytest.mark.beds("torch:2x2")
 def test_ctrl_c_ends_a_wait(world):
     rig = Rig(world, fresh=True, timeout=LONG)

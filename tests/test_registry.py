@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from hybrid_ep import ConfigError, Topology
-from hybrid_ep.backend import Context, _registry, register_backend, select_backend
+from hybrid_ep.backend import Backend, Context, _registry, register_backend, select_backend
+from hybrid_ep.backend._masking import Masking
 from hybrid_ep.backend._torch import TorchBackend
 from hybrid_ep.plan import Cluster
 from hybrid_ep.topology import _backends
@@ -42,6 +43,11 @@ def replace_tuned(monkeypatch, reason):
 def test_auto_follows_the_nodes(monkeypatch, nodes, name):
     replace_tuned(monkeypatch, None)
     assert select_backend("auto", context(nodes, "cuda")).name == name
+
+
+def test_a_backend_of_another_package_refuses_masking():
+    with pytest.raises(ConfigError, match="the mine backend cannot mask ranks"):
+        Masking(context(), type("Mine", (Backend,), {"name": "mine"}))
 
 
 def test_auto_falls_back_and_says_why_once(monkeypatch, caplog):

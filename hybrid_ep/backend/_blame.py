@@ -6,11 +6,15 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch.distributed as dist
 
 from hybrid_ep._errors import PeerError
 from hybrid_ep._peers import Peers
+from hybrid_ep.plan import Cluster
+
+T = TypeVar("T")
 
 POLLS_PER_SECOND = 400
 """What a whole group asks of the store while nothing is wrong, at most."""
@@ -19,17 +23,46 @@ Verdict = tuple[list[int], str]
 """The ranks at fault, and what they did."""
 
 
+class StoreDown(Exception):
+    """The group's store failed, or gave no answer."""
+
+
+def ask_store(question: Callable[[], T], seconds: float) -> T:
+    """On a thread, because a store whose host is frozen blocks its callers for many minutes."""
+    answers: list[T] = []
+
+    def ask() -> None:
+        with contextlib.suppress(RuntimeError):
+            answers.append(question())
+
+    thread = threading.Thread(target=ask, name="hybrid_ep inquiry", daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not answers:
+        raise StoreDown
+    return answers[0]
+
+
 class Witness:
     """Tells this rank's progress to ranks that ask, and asks for theirs. Every rank needs one.
 
     `progress` gives the number of calls that this rank has begun, and is called on another thread.
     The first verdict stands for the whole group, since ranks that give up would soon look dead too.
+    If the `cluster` is maskable, each `generation` of its mask has witnesses of its own.
     """
 
-    def __init__(self, peers: Peers, progress: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        progress: Callable[[], int],
+        cluster: Cluster | None = None,
+        generation: int = 0,
+    ) -> None:
         self._peers = peers
+        self._maskable = cluster is not None and cluster.maskable
+        self._ranks = [r for r in range(peers.size) if cluster is None or r not in cluster.masked]
         self._progress = progress
-        self._store = dist.PrefixStore("witness", peers.store)
+        self._store = dist.PrefixStore(f"witness/{generation}", peers.store)
         self._interval = max(0.2, peers.size / POLLS_PER_SECOND)
         self._grace = 1.5 + 2 * self._interval
         stop = threading.Event()
@@ -48,15 +81,15 @@ class Witness:
 
         `awaited` is the rank that the wait was for, if known. Takes a few seconds at most.
         """
-        verdict = self._verdict(call, awaited)
+        # The awaited rank may only have been waiting itself, which is no ground to mask it.
+        verdict = self._verdict(call, None if self._maskable else awaited)
         where = f"call {call} failed in stage '{stage}' (timeout {self._peers.timeout:g} s)"
         if verdict is None:
             return PeerError(f"{where}, though every rank is alive and began it: check the network")
         ranks, deed = verdict
         names = ", ".join(map(self._name, ranks))
-        return PeerError(
-            f"{where}: {names} {deed}. Look at the logs there, then close this executor", ranks
-        )
+        advice = "" if self._maskable else ", then close this executor"
+        return PeerError(f"{where}: {names} {deed}. Look at the logs there{advice}", ranks)
 
     def close(self) -> None:
         self._stop()
@@ -66,27 +99,20 @@ class Witness:
         return f"rank {rank}" + (f" (global rank {global_rank})" if global_rank != rank else "")
 
     def _verdict(self, call: int, awaited: int | None) -> Verdict | None:
-        found: list[Verdict | None] = []
-
-        def inquire() -> None:
-            with contextlib.suppress(RuntimeError):
-                found.append(self._inquire(call))
-
-        # On a thread, because a store whose host is frozen blocks its callers for many minutes.
-        thread = threading.Thread(target=inquire, name="hybrid_ep inquiry", daemon=True)
-        thread.start()
-        thread.join(2 * self._grace)
-        if found and found[0] is not None:
-            return found[0]
-        members = self._peers.global_ranks
-        if not found and 0 in members and members[self._peers.rank] != 0:
-            return [members.index(0)], "or its host may be dead: the store there does not answer"
+        try:
+            if verdict := ask_store(lambda: self._inquire(call), 2 * self._grace):
+                return verdict
+        except StoreDown:
+            members = self._peers.global_ranks
+            if 0 in members and members[self._peers.rank] != 0:
+                deed = "or its host may be dead: the store there does not answer"
+                return [members.index(0)], deed
         return None if awaited is None else ([awaited], "did not send what was awaited")
 
     def _inquire(self, call: int) -> Verdict | None:
         store = self._store
-        keys = [f"progress/{rank}" for rank in range(self._peers.size)]
-        store.set(keys[self._peers.rank], str(self._progress()))
+        keys = [f"progress/{rank}" for rank in self._ranks]
+        store.set(f"progress/{self._peers.rank}", str(self._progress()))
         store.set("asked", "")
         deadline = time.monotonic() + self._grace
         while not (store.check(["verdict"]) or store.check(keys) or time.monotonic() > deadline):
@@ -101,14 +127,16 @@ class Witness:
 
     def _judge(self, keys: list[str], call: int) -> Verdict | None:
         """Blames the silent, else the furthest behind: the others may be waiting on those."""
-        silent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+        silent = [
+            r for r, key in zip(self._ranks, keys, strict=True) if not self._store.check([key])
+        ]
         if silent:
             return silent, "gave no answer: dead, frozen or closed"
         begun = [int(value) for value in self._store.multi_get(keys)]
         least = min(begun)
         if least >= call:
             return None
-        behind = [rank for rank, calls in enumerate(begun) if calls == least]
+        behind = [rank for rank, calls in zip(self._ranks, begun, strict=True) if calls == least]
         return behind, f"stalled before call {least + 1}"
 
 

@@ -101,6 +101,12 @@ class Buffers:
         if lease and lease.lender is self and lease.route is route and lease.state is State.LENT:
             lease.state = State.SPARE
 
+    def abandon(self) -> None:
+        """Takes every buffer back."""
+        for leases in self._leases.values():
+            for lease in leases:
+                end(lease)
+
     def _free_index(self, kind: BufferKind, route: Route | None) -> int:
         leases = self._leases[kind]
         superseded = None if route is None else self.lent_for(route)

@@ -155,6 +155,11 @@ class Calls:
         tokens = within_limit("num_tokens", num_tokens, InputError)
         return self._buffers.fetch("dispatch", None, (tokens,))
 
+    def abandon(self) -> None:
+        """Gives up the started calls and the buffers, in which the ranks may now differ."""
+        self.turns.abandon()
+        self._buffers.abandon()
+
     def route_of(self, handle: object) -> Route:
         if not isinstance(handle, Handle):
             raise InputError(f"handle must be a dispatch's .handle, not a {type(handle).__name__}")

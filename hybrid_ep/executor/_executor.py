@@ -1,7 +1,7 @@
 """The public interface. docs/api.md is its manual."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -10,11 +10,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from hybrid_ep._errors import InputError
+from hybrid_ep._errors import ConfigError, InputError
 from hybrid_ep._peers import Peers
 from hybrid_ep.backend import select_backend
+from hybrid_ep.backend._masking import Masking
 from hybrid_ep.executor import _compile
 from hybrid_ep.executor._calls import Calls
+from hybrid_ep.executor._limits import mask_of
 from hybrid_ep.executor._options import CombineArgs, DispatchArgs
 from hybrid_ep.executor._recording import Recorder
 from hybrid_ep.executor._results import Dispatched, Handle, Pending, outside_graph
@@ -44,6 +46,7 @@ class Executor:
         buffer_rows: Rows of a `combine_buffer`. By default twice the balanced load.
         sms: Overrides the topology's number of SMs.
         timeout: Overrides the topology's bound on every wait, in seconds.
+        masking: Masks a rank that dies or stalls, so that the others can carry on. See `set_mask`.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Executor:
         buffer_rows: int | None = None,
         sms: int | None = None,
         timeout: float | None = None,
+        masking: bool = False,
     ) -> None:
         sizes: dict[str, object] = {
             "hidden": hidden,
@@ -72,11 +76,17 @@ class Executor:
             "decode_tokens": decode_tokens,
             "in_flight": in_flight,
         }
-        arguments = Arguments(topology, sizes, dtype, device, placement, buffer_rows, sms, timeout)
+        arguments = Arguments(
+            topology, sizes, dtype, device, placement, buffer_rows, sms, timeout, masking
+        )
         self._setup = setup = agree(group, arguments)
         self._context = context = setup.context
-        self._backend = select_backend(setup.topology.backend, context)(context)
+        backend_type = select_backend(setup.topology.backend, context)
+        self._masking = Masking(context, backend_type) if masking else None
+        self._backend = self._masking or backend_type(context)
         self._calls = Calls(self._backend, context, setup.placement)
+        if self._masking:
+            self._masking.on_change = self._calls.abandon
         self._name = _compile.enrol(self._calls, context, setup.placement)
 
     def dispatch(
@@ -202,6 +212,19 @@ class Executor:
         """Waits for all calls so far, and raises the first fault that they found."""
         self._calls.turns.check()
 
+    def set_mask(self, ranks: Iterable[int] = ()) -> None:
+        """Masks `ranks`, and takes all others back. Every rank that is to take part must call it.
+
+        A masked rank's tokens and experts are left out of all calls. Started calls, handles and
+        zero-copy buffers from before are void. It needs `masking=True`.
+        """
+        self._calls.turns.require_open()
+        if self._masking is None:
+            raise ConfigError("set_mask needs an executor that was constructed with masking=True")
+        if self._calls.turns.capturing():
+            raise InputError("set_mask waits on the host, which a CUDA graph cannot capture")
+        self._masking.set_mask(mask_of(ranks, self.ranks))
+
     def stats(self) -> dict[str, Any]:
         """What the transport has moved to this rank since construction."""
         self._calls.turns.require_open()
@@ -213,6 +236,8 @@ class Executor:
         self._calls.turns.require_open()
         if self._calls.recorder is not None:
             raise InputError("record_routing is already running on this executor")
+        if self.masked_ranks:
+            raise InputError(f"record_routing needs every rank, and {self.masked_ranks} are masked")
         recorder = self._calls.recorder = Recorder(self._context.peers, self.plan.shape)
         try:
             yield
@@ -317,3 +342,12 @@ class Executor:
     @property
     def timeout(self) -> float:
         return self._context.timeout
+
+    @property
+    def masking(self) -> bool:
+        return self._masking is not None
+
+    @property
+    def masked_ranks(self) -> list[int]:
+        """Ascending, and the same on all ranks that are not among them."""
+        return sorted(self._masking.masked) if self._masking else []

@@ -1,8 +1,9 @@
 """The sizes that an executor accepts. docs/api.md states them."""
 
+from collections.abc import Iterable
 from numbers import Integral
 
-from hybrid_ep._errors import ConfigError, Error
+from hybrid_ep._errors import ConfigError, Error, InputError
 from hybrid_ep.plan import Placement, Shape, round_up
 
 MAX_INDEX = 2**31 - 1
@@ -71,6 +72,18 @@ def make_placement(
             raise error(f"placement[{expert}]={owner!r} must be a rank from 0 to {ranks - 1}")
         checked.append(int(owner))
     return Placement(tuple(checked), ranks)
+
+
+def mask_of(given: object, ranks: int) -> frozenset[int]:
+    listed = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(listed, Iterable):
+        raise InputError(f"ranks={given!r} must list the ranks to mask")
+    masked = set()
+    for rank in listed:
+        if not isinstance(rank, Integral) or isinstance(rank, bool) or not 0 <= int(rank) < ranks:
+            raise InputError(f"cannot mask {rank!r}: give numbers of ranks, from 0 to {ranks - 1}")
+        masked.add(int(rank))
+    return frozenset(masked)
 
 
 def worst_grouped_rows(tokens: int, top_k: int, experts: int, align: int) -> int:

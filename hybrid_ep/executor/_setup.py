@@ -3,7 +3,7 @@
 import math
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import groupby
 from numbers import Real
 from typing import Any
@@ -48,6 +48,7 @@ class Arguments:
     buffer_rows: object
     sms: object
     timeout: object
+    masking: object = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class _Checked:
     buffer_rows: int
     sms: int | None
     timeout: float
+    masking: bool
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ def agree(group: dist.ProcessGroup | Peers | None, arguments: Arguments) -> Setu
         topology, cluster = detect(peers), Cluster(tuple(detect_node_sizes(peers)))
     else:
         topology, cluster = own.topology, _covered(own.topology, peers.global_ranks)
-    plan = make_plan(topology, cluster, own.shape, own.sms)
+    plan = make_plan(topology, replace(cluster, maskable=own.masking), own.shape, own.sms)
     dtype = getattr(torch, own.shape.dtype)
     context = Context(plan, peers, own.device, dtype, own.timeout, own.buffer_rows)
     return Setup(topology, own.placement, context)
@@ -113,7 +115,10 @@ def _check(given: Arguments, ranks: int) -> _Checked:
     sms = None if given.sms is None else within_limit("sms", given.sms)
     topology = _topology(given.topology)
     timeout = _timeout(given.timeout, topology)
-    return _Checked(topology, shape, _device(given.device), placement, buffer_rows, sms, timeout)
+    if not isinstance(given.masking, bool):
+        raise ConfigError(f"masking={given.masking!r} must be True or False")
+    device = _device(given.device)
+    return _Checked(topology, shape, device, placement, buffer_rows, sms, timeout, given.masking)
 
 
 def _default_buffer_rows(shape: Shape, placement: Placement) -> int:
@@ -174,6 +179,7 @@ def _fields(own: _Checked) -> dict[str, Any]:
         "buffer_rows": own.buffer_rows,
         "sms": own.sms,
         "timeout": own.timeout,
+        "masking": own.masking,
     }
 
 

@@ -126,7 +126,13 @@ class Turns:
         try:
             _finish(transfer)
         finally:
-            self._started[place] = None
+            held: Any = self._started[place]
+            if held and held[0] is transfer:  # Else it was abandoned, and the place is another's.
+                self._started[place] = None
+
+    def abandon(self) -> None:
+        """Frees the places of all started calls."""
+        self._started = [None] * self._spare
 
     def check(self) -> None:
         self.require_open()
@@ -146,7 +152,7 @@ class Turns:
         if not self.closed:
             self.closed = True
             self.backend.close()
-            self._started = [None] * self._spare
+            self.abandon()
 
     def _take(self, key: tuple[int, ...], low_latency: bool, place: int | None) -> Turn:
         self.require_open()

@@ -3,6 +3,7 @@
 import math
 import random
 import time
+from dataclasses import replace
 
 import torch
 
@@ -33,6 +34,7 @@ class Rig:
         self.nodes = [node for node in nodes if node]
         even = sorted(expert % self.size for expert in range(self.num_experts))
         self.owners = overrides.get("placement", even)
+        self.masked = []
 
     def round_trips(self, seed=0, modes=MODES, **options):
         """A checked trip in each mode."""
@@ -60,13 +62,17 @@ class Trip:
         self.low_latency = options.get("low_latency", False)
         owners = options.get("placement", rig.owners)
         counts = self._token_counts(seed, tokens, routing)
+        counts = [0 if rank in rig.masked else count for rank, count in enumerate(counts)]
         inputs = make_inputs(seed, counts, rig.hidden, rig.top_k, owners, rig.dtype, routing)
+        # The oracle's slots choose nobody where the executor's choose a masked rank's expert.
+        lost = torch.tensor([owner in rig.masked for owner in [*owners, None]])
+        served = [replace(one, ids=one.ids.masked_fill(lost[one.ids], -1)) for one in inputs]
 
         def oracle():
             batched = self.layout == "batched"
             limit = rig.size * rig.decode_tokens if batched else options.get("max_rows")
             align = options.get("align", 1)
-            return Oracle(inputs, owners, rig.nodes, self.layout, align, limit, self.low_latency)
+            return Oracle(served, owners, rig.nodes, self.layout, align, limit, self.low_latency)
 
         self.oracle = oracle()
         if spare_rows is not None:

@@ -10,7 +10,6 @@ import torch
 from hybrid_ep._errors import CapacityError, Error, InputError, PeerError
 from hybrid_ep.backend._blame import Witness
 from hybrid_ep.backend._interface import (
-    Backend,
     BufferKind,
     CombineCall,
     Combined,
@@ -22,15 +21,18 @@ from hybrid_ep.backend._interface import (
     Transfer,
     Turn,
 )
+from hybrid_ep.backend._masking import Maskable
+from hybrid_ep.backend._skips import Excuse, stale_handle
 from hybrid_ep.backend._torch._cargo import Cargo
 from hybrid_ep.backend._torch._hop import Hop
 from hybrid_ep.backend._torch._layout import Arrangement
 from hybrid_ep.backend._torch._link import Link, LinkDown
-from hybrid_ep.backend._torch._roll import Roll, Verdict
+from hybrid_ep.backend._torch._roll import Roll
 from hybrid_ep.backend._torch._router import Path, Router
+from hybrid_ep.plan import Cluster
 
 
-class TorchBackend(Backend):
+class TorchBackend(Maskable):
     """Runs wherever torch.distributed does.
 
     Exchanges need their sizes on the host, so every call, even a started one, is over when it
@@ -43,9 +45,9 @@ class TorchBackend(Backend):
         self._context = context
         self._cluster, self._shape = context.plan.cluster, context.plan.shape
         self._rank = context.peers.rank
-        self._link = Link(context)
-        self._roll = roll = Roll(self._link, context.peers.size)
-        self._witness = Witness(context.peers, lambda: roll.calls)
+        self._generation = 0
+        self._wait_seconds = [0.0] * context.peers.size
+        self._connect()
         self._fault: Error | None = None
         self._broken: PeerError | None = None
         self._buffers: dict[tuple[BufferKind, int], torch.Tensor] = {}
@@ -86,7 +88,7 @@ class TorchBackend(Backend):
 
     def refuse(self, lane: int | None) -> None:
         with self._turn("refusal"):
-            self._roll.take(0, Verdict.REFUSED)
+            self._roll.take(Excuse.REFUSED)
 
     def buffer(self, kind: BufferKind, index: int) -> torch.Tensor:
         if (kind, index) not in self._buffers:
@@ -111,16 +113,39 @@ class TorchBackend(Backend):
         return {
             **{operation: dict(rows) for operation, rows in self._moved.items()},
             "expert_rows": list(self._expert_rows),
-            "wait_seconds": list(self._roll.wait_seconds),
+            "wait_seconds": list(self._wait_seconds),
         }
 
     def memory_bytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers.values())
 
+    @property
+    def broken(self) -> bool:
+        return self._broken is not None
+
+    def halt(self) -> int:
+        return 0
+
+    def resume(self, cluster: Cluster, generation: int, epoch: int) -> None:
+        self._witness.close()
+        self._link.close()
+        self._cluster, self._generation = cluster, generation
+        self._fault = self._broken = None
+        try:
+            self._connect()
+        except (RuntimeError, Error) as error:
+            self._broken = PeerError(f"the ranks could not connect under their new mask: {error}")
+
     def close(self) -> None:
         self._witness.close()
         self._link.close()
         self._buffers.clear()
+
+    def _connect(self) -> None:
+        context, cluster, generation = self._context, self._cluster, self._generation
+        self._link = Link(context, cluster.masked, generation)
+        self._roll = roll = Roll(self._link, self._wait_seconds)
+        self._witness = Witness(context.peers, lambda: roll.calls, cluster, generation)
 
     def _reject_capture(self) -> None:
         if self._context.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -159,8 +184,8 @@ class TorchBackend(Backend):
         ids = call.ids.long()
         fault: Error | None = self._bad_id(ids)
         router = Router(self._cluster, self._rank, call.spec, ids if fault is None else ids[:0])
-        verdict = Verdict.READY if fault is None else Verdict.BAD_ID
-        objection, heard = self._roll.take(call.turn.signature, verdict, router.counts())
+        word = call.turn.signature if fault is None else Excuse.BAD_ID
+        objection, heard = self._roll.take(word, router.counts())
         fault = fault or objection
         cargo, hops = Cargo(call), []
         if fault is None:
@@ -180,7 +205,7 @@ class TorchBackend(Backend):
             offsets=arrangement.offsets,
             topk_ids=arrangement.topk_ids,
             rows_needed=torch.tensor(arrangement.needed, dtype=torch.int32, device=ids.device),
-            state=Path(tuple(hops), arrangement),
+            state=Path(tuple(hops), arrangement, self._generation),
         )
         return cargo.deliver(routing, arrangement), fault or self._overflow(routing)
 
@@ -242,9 +267,11 @@ class TorchBackend(Backend):
 
     def _agree_on(self, turn: Turn, routing: Routing) -> Error | None:
         """Opens a call along `routing`, and gives the reason if it is skipped."""
+        if routing.state.generation != self._generation:
+            self._roll.take(Excuse.STALE)
+            return stale_handle()
         overflow = self._overflow(routing)
-        verdict = Verdict.READY if overflow is None else Verdict.OVERFLOWED
-        objection, _ = self._roll.take(turn.signature, verdict)
+        objection, _ = self._roll.take(turn.signature if overflow is None else Excuse.OVERFLOWED)
         return overflow or objection
 
     def _bad_id(self, ids: torch.Tensor) -> InputError | None:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from hybrid_ep._errors import ConfigError
+from hybrid_ep._peers import Peers
 from hybrid_ep.backend._interface import Context
 from hybrid_ep.backend._torch import _nccl
 
@@ -28,16 +29,27 @@ class LinkDown(Exception):
 class Link:
     """Gloo, and for GPU tensors NCCL too where it accepts the ranks. Else they pass the host.
 
-    The groups are built straight on the store, so ranks outside the executor take no part.
+    The groups are built straight on the store, so ranks outside the executor take no part. Nor do
+    the `masked` ones: `members` lists the rest.
     """
 
-    def __init__(self, context: Context) -> None:
+    def __init__(
+        self, context: Context, masked: frozenset[int] = frozenset(), generation: int = 0
+    ) -> None:
         peers = context.peers
+        self.members = [rank for rank in range(peers.size) if rank not in masked]
+        if generation:
+            peers = Peers(
+                dist.PrefixStore(f"link/{generation}", peers.store),
+                self.members.index(peers.rank),
+                [peers.global_ranks[rank] for rank in self.members],
+                peers.timeout,
+            )
         self._timeout = context.timeout
         self._work: Any = None
         # Our own deadline comes first: NCCL's would end the process.
         patience = timedelta(seconds=2 * context.timeout + 10)
-        self._nccl = _nccl.private_group(context, patience)
+        self._nccl = _nccl.private_group(peers, context.device, patience)
         store = dist.PrefixStore("gloo", peers.store)
         self._gloo: Any = dist.ProcessGroupGloo(store, peers.rank, peers.size, patience)
         if self._nccl is not None:
@@ -52,6 +64,8 @@ class Link:
         stage: str,
     ) -> None:
         """Both tables are contiguous, and `sends` and `receives` count their rows by rank."""
+        if len(sends) > len(self.members):
+            sends, receives = ([rows[rank] for rank in self.members] for rows in (sends, receives))
         on_gpu = outgoing.is_cuda and self._nccl is not None
         staged = outgoing.is_cuda and not on_gpu
         landing = torch.empty_like(incoming, device="cpu") if staged else incoming
@@ -82,7 +96,7 @@ class Link:
 
     def _connect(self, context: Context) -> None:
         """NCCL connects two ranks on first use, with no deadline: do it while all are here."""
-        ones = [1] * context.peers.size
+        ones = [1] * len(self.members)
         said, heard = torch.zeros((2, len(ones), 1), dtype=torch.int32, device=context.device)
         try:
             self.exchange(said, ones, heard, ones, "set-up")

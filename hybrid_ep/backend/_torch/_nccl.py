@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from hybrid_ep.backend._interface import Context
+from hybrid_ep._peers import Peers
 
 SHARING_VARIABLE = "NCCL_MULTI_RANK_GPU_ENABLE"
 SHARING_VERSION = 23000
@@ -28,11 +28,11 @@ def loaded_version() -> int:
     return version.value
 
 
-def private_group(context: Context, patience: timedelta) -> Any:
-    """A group of the executor's ranks, or None if NCCL cannot join their devices. Collective."""
-    peers, gpu, sms = context.peers, None, 0
-    if context.device.type == "cuda" and dist.is_nccl_available():
-        properties = torch.cuda.get_device_properties(context.device)
+def private_group(peers: Peers, device: torch.device, patience: timedelta) -> Any:
+    """A group of `peers`, or None if NCCL cannot join their devices. Collective."""
+    gpu, sms = None, 0
+    if device.type == "cuda" and dist.is_nccl_available():
+        properties = torch.cuda.get_device_properties(device)
         gpu, sms = str(properties.uuid), properties.multi_processor_count
     shares = os.environ.get(SHARING_VARIABLE) == "1" and loaded_version() >= SHARING_VERSION
     everyone = peers.gather((gpu, sms, shares), "the set-up of the torch backend")

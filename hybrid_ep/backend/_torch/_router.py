@@ -13,10 +13,11 @@ from hybrid_ep.plan import Cluster, Placement
 
 @dataclass(frozen=True)
 class Path:
-    """A routing's private state. That of a skipped call has no hops."""
+    """A routing's private state. That of a skipped call has no hops. `generation` is its mask's."""
 
     hops: tuple[Hop, ...]
     arrangement: Arrangement
+    generation: int
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Tables:
 def tables(cluster: Cluster, placement: Placement, rank: int, device: torch.device) -> Tables:
     nobody, node = cluster.ranks, cluster.nodes[cluster.node_of[rank]]
     local = {expert: index for index, expert in enumerate(placement.experts[rank])}
+    nowhere = (nobody, nobody, nobody, -1)
     columns = [
         (
             owner,
@@ -40,9 +42,11 @@ def tables(cluster: Cluster, placement: Placement, rank: int, device: torch.devi
             owner if owner in node else nobody,
             local.get(expert, -1),
         )
+        if owner not in cluster.masked
+        else nowhere
         for expert, owner in enumerate(placement.owners)
     ]
-    columns.append((nobody, nobody, nobody, -1))
+    columns.append(nowhere)
     return Tables(*torch.tensor(columns, device=device).T.contiguous())
 
 

@@ -7,7 +7,6 @@ import torch
 
 from hybrid_ep._errors import Error
 from hybrid_ep.backend._interface import (
-    Backend,
     BufferKind,
     CombineCall,
     Combined,
@@ -17,6 +16,7 @@ from hybrid_ep.backend._interface import (
     Transfer,
     Turn,
 )
+from hybrid_ep.backend._masking import Maskable
 from hybrid_ep.backend._tuned import _abi
 from hybrid_ep.backend._tuned._abi import Call
 from hybrid_ep.backend._tuned._dispatch import Dispatcher
@@ -26,10 +26,10 @@ from hybrid_ep.backend._tuned._lanes import LaneQueue
 from hybrid_ep.backend._tuned._recipes import Recipes
 from hybrid_ep.backend._tuned._runtime import Runtime
 from hybrid_ep.backend._tuned._transport import Transport
-from hybrid_ep.plan import round_up
+from hybrid_ep.plan import Cluster, round_up
 
 
-class TunedBackend(Backend):
+class TunedBackend(Maskable):
     """A subclass gives its `name` and its `transport_type`."""
 
     transport_type: ClassVar[type[Transport]] = Transport
@@ -125,6 +125,16 @@ class TunedBackend(Backend):
 
     def memory_bytes(self) -> int:
         return self._runtime.region.nbytes + self._runtime.buffers.nbytes
+
+    @property
+    def broken(self) -> bool:
+        return self._runtime.report.aborted
+
+    def halt(self) -> int:
+        return self._runtime.halt()
+
+    def resume(self, cluster: Cluster, generation: int, epoch: int) -> None:
+        self._runtime.resume(cluster, generation, epoch)
 
     def close(self) -> None:
         if not self._closed:

@@ -30,10 +30,14 @@ class Buffers:
         self._context, self._gpu, self._transport, self._worlds = context, gpu, transport, worlds
         self._by_number: dict[int, Buffer] = {}
         self._by_address: dict[int, Buffer] = {}
+        self._private: dict[int, torch.Tensor] = {}
+        self.masked: frozenset[int] = frozenset()
 
     def fetch(self, kind: BufferKind, index: int) -> torch.Tensor:
         """A kernel that lends a buffer ends after its last reader, so waiting for it is enough."""
         number = 1 + 2 * index + (kind == "combine")
+        if self.masked and number not in self._by_number:
+            return self._stand_in(kind, number)
         buffer = self._by_number.get(number) or self._allocate(kind, number)
         if buffer.checkpoint is not None:
             buffer.checkpoint()
@@ -50,24 +54,41 @@ class Buffers:
 
     @property
     def nbytes(self) -> int:
-        return sum(buffer.region.nbytes for buffer in self._by_number.values())
+        shared = sum(buffer.region.nbytes for buffer in self._by_number.values())
+        return shared + sum(rows.nbytes for rows in self._private.values())
 
     def close(self, peers_alive: bool) -> None:
         regions = [buffer.region for buffer in self._by_number.values()]
         self._by_number.clear()
         self._by_address.clear()
+        self._private.clear()
         for region in regions:
             region.close(peers_alive)
 
-    def _allocate(self, kind: BufferKind, number: int) -> Buffer:
+    def _stand_in(self, kind: BufferKind, number: int) -> torch.Tensor:
+        """Sharing memory takes every rank. Without one, calls copy from an ordinary tensor."""
+        if number not in self._private:
+            context = self._context
+            size = (self._rows_to_allocate(kind), context.plan.shape.hidden)
+            with torch.inference_mode(False):
+                self._private[number] = torch.empty(
+                    size, dtype=context.dtype, device=context.device
+                )
+        return self._private[number]
+
+    def _rows_to_allocate(self, kind: BufferKind) -> int:
         if self._gpu.capturing():
             raise ConfigError(
                 f"{kind}_buffer allocates on first use, which a CUDA graph cannot capture: "
                 "run the same calls once before capturing"
             )
-        context, shape = self._context, self._context.plan.shape
+        shape = self._context.plan.shape
         tokens = max(shape.max_tokens, shape.decode_tokens)
-        count = context.buffer_rows if kind == "combine" else tokens
+        return self._context.buffer_rows if kind == "combine" else tokens
+
+    def _allocate(self, kind: BufferKind, number: int) -> Buffer:
+        context, shape = self._context, self._context.plan.shape
+        count = self._rows_to_allocate(kind)
         region = self._transport.allocate(max(count, 1) * shape.row_bytes)
         self._worlds.set_buffer(number, region)
         with torch.inference_mode(False):

@@ -1,13 +1,12 @@
 """Reads what kernels report to the host, and words the errors."""
 
-from collections import Counter
 from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
-from hybrid_ep._errors import CapacityError, Error, InputError, PeerError
+from hybrid_ep._errors import CapacityError, Error, InputError
 from hybrid_ep.allocator import HostWords
-from hybrid_ep.backend._tuned import _abi
+from hybrid_ep.backend._skips import Excuse, skipped, stale_handle
 from hybrid_ep.jit import wait_word
 
 # These mirror csrc/core/watch.cuh, and `Report` in csrc/core/abi.cuh.
@@ -57,6 +56,7 @@ class Report:
         self._words = self._memory.array.data.cast("B").cast("Q")
         self._rank, self._ranks, self._experts = rank, ranks, experts
         self._tickets = 0
+        self._masked: frozenset[int] = frozenset()
         self.address = self._memory.address
         self.said_address = self.address + 8 * _WORDS
         self.counts_address = self.said_address + 8 * ranks
@@ -66,8 +66,13 @@ class Report:
         return bool(self._words[_ABORT])
 
     def abort(self) -> None:
-        """Ends every wait of every kernel, for good."""
+        """Ends every wait of every kernel, until a `reset`."""
         self._words[_ABORT] = 1
+
+    def reset(self, masked: frozenset[int]) -> None:
+        """Forgets every fault. No kernel may be running."""
+        self._masked = masked
+        self._words[_ABORT] = self._words[_FATAL] = self._words[_FAULT] = 0
 
     def fatal(self) -> Record:
         return self._record(_FATAL)
@@ -92,25 +97,27 @@ class Report:
         if not self._words[_FAULT]:
             return None
         record = self._record(_FAULT)
-        said = self._words[_WORDS : _WORDS + self._ranks].tolist()
+        said = list(map(_signed, self._words[_WORDS : _WORDS + self._ranks]))
         self._words[_FAULT] = Fault.NONE
         if record.fault == Fault.OVERFLOW:
             return CapacityError(
                 f"a dispatch needs {record.detail} rows on rank {self._rank}, and has room for "
                 f"{record.extra}: raise max_rows, or pass overflow='drop'"
             )
-        if said[self._rank] == _abi.OVERFLOWED:
+        if said[self._rank] == Excuse.STALE:
+            return stale_handle()
+        if said[self._rank] == Excuse.OVERFLOWED:
             return CapacityError(
                 f"a call was skipped: its handle's dispatch had no room on rank {self._rank} for "
                 "handle.rows_needed rows: raise max_rows, or pass overflow='drop'"
             )
-        if said[self._rank] == _abi.BAD_ID:
-            bad_id = record.extra - (record.extra >> 63 << 64)
+        if said[self._rank] == Excuse.BAD_ID:
+            bad_id = _signed(record.extra)
             return InputError(
                 f"token {record.detail} on rank {self._rank} names expert {bad_id}: ids must be "
                 f"from 0 to {self._experts - 1}, or -1 for none, and at most top_k for a token"
             )
-        return _skipped(said)
+        return skipped({rank: word for rank, word in enumerate(said) if rank not in self._masked})
 
     def close(self) -> None:
         self._words.release()
@@ -120,19 +127,5 @@ class Report:
         return Record(*self._words[first : first + len(Record._fields)])
 
 
-def _skipped(said: list[int]) -> PeerError:
-    excuses = {
-        _abi.REFUSED: "rejected their input",
-        _abi.BAD_ID: "named an expert that does not exist",
-        _abi.OVERFLOWED: "had no room for the rows of this handle",
-    }
-    for word, excuse in excuses.items():
-        if ranks := [rank for rank, theirs in enumerate(said) if theirs == word]:
-            return PeerError(f"a call was skipped: ranks {ranks} {excuse}. See their errors", ranks)
-    common, _ = Counter(said).most_common(1)[0]
-    ranks = [rank for rank, theirs in enumerate(said) if theirs != common]
-    return PeerError(
-        f"a call was skipped: ranks {ranks} made another call than the rest. All ranks must make "
-        "the same calls in the same order, with the same options and handles",
-        ranks,
-    )
+def _signed(word: int) -> int:
+    return word - (word >> 63 << 64)

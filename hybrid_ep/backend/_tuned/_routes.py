@@ -10,6 +10,7 @@ from hybrid_ep.backend._tuned._abi import SCRATCH_WORDS, World
 from hybrid_ep.plan import Placement, round_up
 
 _SMALL_WORDS = 1 << 20
+_NOBODY = -1
 
 
 @dataclass(slots=True)
@@ -41,7 +42,7 @@ class RouteSizes:
         return first_entry, first_entry + entries * self._entry_words
 
 
-def placement_table(placement: Placement) -> list[int]:
+def placement_table(placement: Placement, masked: frozenset[int]) -> list[int]:
     """The words of a `Placement`: by expert, by seat, and each rank's first seat."""
     most = max(map(len, placement.experts))
     room = (SCRATCH_WORDS - 1) // (2 * placement.ranks + 2) - 1
@@ -54,6 +55,6 @@ def placement_table(placement: Placement) -> list[int]:
     by_expert, by_seat = [0] * len(placement.owners), [0] * first_seat[-1]
     for rank, experts in enumerate(placement.experts):
         for seat, expert in enumerate(experts, first_seat[rank]):
-            by_expert[expert] = rank << 16 | seat
+            by_expert[expert] = _NOBODY if rank in masked else rank << 16 | seat
             by_seat[seat] = rank << 16 | expert
     return by_expert + by_seat + first_seat

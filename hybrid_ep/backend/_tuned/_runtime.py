@@ -16,10 +16,13 @@ from hybrid_ep.backend._tuned._routes import placement_table
 from hybrid_ep.backend._tuned._transport import Transport
 from hybrid_ep.backend._tuned._worlds import Worlds
 from hybrid_ep.jit import Module
-from hybrid_ep.plan import Crew, Placement, combine_crew, dispatch_crew
+from hybrid_ep.plan import Cluster, Crew, Placement, combine_crew, dispatch_crew
 
 _HOST_GRACE = 5.0
 """Seconds that the host waits past the timeout, so that the kernel's better report comes first."""
+
+_EPOCH_GAP = 16
+"""Well past the one call by which a masked rank can be ahead of the others."""
 
 
 class Runtime:
@@ -27,7 +30,8 @@ class Runtime:
         self._context, self._gpu = context, gpu
         self._broken: PeerError | None = None
         self._healthy = False
-        self._placements: dict[Placement, int] = {}
+        self._placements: dict[Placement, torch.Tensor] = {}
+        self._masked: frozenset[int] = frozenset()
         with ExitStack() as self._resources:
             self._open(transport_type)
             self._resources = self._resources.pop_all()
@@ -47,7 +51,7 @@ class Runtime:
         self.report = Report(gpu.host_words, peers.rank, peers.size, plan.shape.num_experts)
         on_close(self.report.close)
         self.worlds = Worlds(context, self.region, self.report, transport.state)
-        self._first_epoch = int(self.worlds.epochs[0, 0])
+        self._first_epoch = self._origin = int(self.worlds.epochs[0, 0])
         self.buffers = Buffers(context, gpu, transport, self.worlds)
         on_close(lambda: self.buffers.close(self._healthy))
         rails = len(plan.cluster.nodes) > 1
@@ -58,8 +62,8 @@ class Runtime:
         }
         self.streamed = self._queue(modules, self.worlds.streamed, streamed=True)
         self.decode = [self._queue(modules, world, streamed=False) for world in self.worlds.decode]
-        self._witness = Witness(peers, self._calls_begun)
-        on_close(self._witness.close)
+        self._witness = Witness(peers, self._calls_begun, plan.cluster)
+        on_close(lambda: self._witness.close())
         peers.gather(None, "the end of construction")
         self._healthy = True
 
@@ -96,16 +100,16 @@ class Runtime:
 
     def placement(self, placement: Placement) -> int:
         """The address of its table, which is kept for good, since captured graphs point to it."""
-        address = self._placements.get(placement)
-        if address is None:
+        table = self._placements.get(placement)
+        if table is None:
             if self._gpu.capturing():
                 raise ConfigError(
                     "a placement is copied to the GPU on first use, which a CUDA graph cannot "
                     "capture: run the same calls once before capturing"
                 )
-            table = self.worlds.table(placement_table(placement), torch.int32)
-            address = self._placements[placement] = table.data_ptr()
-        return address
+            table = self.worlds.table(placement_table(placement, self._masked), torch.int32)
+            self._placements[placement] = table
+        return table.data_ptr()
 
     def counts(self, ticket: int, local_experts: int) -> Counts:
         """Waits on the host for a dispatch's counts, or raises its fault."""
@@ -147,12 +151,29 @@ class Runtime:
             self._give_up("this rank was interrupted while it waited for its peers")
             raise
 
+    def halt(self) -> int:
+        self.synchronize()
+        return max((epoch - self._origin) % 2**64 for epoch in self.worlds.epochs[:, 0].tolist())
+
+    def resume(self, cluster: Cluster, generation: int, epoch: int) -> None:
+        """No flag is cleared: the epochs jump past all that any rank has written."""
+        self._witness.close()
+        self._masked = self.buffers.masked = cluster.masked
+        self._first_epoch = self._origin + epoch + _EPOCH_GAP
+        self.worlds.rewire(cluster, generation, self._first_epoch)
+        for placement, table in self._placements.items():
+            table.copy_(torch.tensor(placement_table(placement, cluster.masked)))
+        self.synchronize()
+        self.report.reset(cluster.masked)
+        self._broken = None
+        self._witness = Witness(self._context.peers, self._calls_begun, cluster, generation)
+
     def close(self) -> None:
         with self._resources:
             try:
                 self.synchronize()
             finally:
-                self._healthy = not self.report.aborted
+                self._healthy = not (self.report.aborted or self._masked)
                 self.synchronize()  # An interrupt has aborted the kernels, but they must end.
 
     def _give_up(self, reason: str) -> None:

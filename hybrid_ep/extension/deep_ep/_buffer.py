@@ -3,6 +3,7 @@
 # Otherwise every call would evaluate the annotations of its inner functions.
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ from hybrid_ep.extension.deep_ep._engine import (
 from hybrid_ep.extension.deep_ep._events import CommStream, EventHandle, EventOverlap, Previous
 from hybrid_ep.extension.deep_ep._fleet import Fleet, Send
 from hybrid_ep.extension.deep_ep._internals import combine_with_values
-from hybrid_ep.extension.deep_ep._low_latency import NO_MASKS, LowLatencyMode
+from hybrid_ep.extension.deep_ep._low_latency import LowLatencyMode
 from hybrid_ep.plan import round_up
 
 
@@ -58,18 +59,16 @@ class Buffer(LowLatencyMode):
         allow_nvlink_for_normal_mode: bool = True,
         use_fabric: bool = False,
     ) -> None:
-        if enable_shrink:
-            raise unsupported("enable_shrink", NO_MASKS)
         if group is None and comm is not None:
             raise unsupported("comm", "pass a torch.distributed group, not an MPI communicator")
-        self.runtime = Fleet(group)
+        self.runtime = Fleet(group, masking=bool(enable_shrink))
         self._comm = CommStream()
         self.group = group
         self.rank, self.group_size = self.runtime.peers.rank, self.runtime.peers.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
         self.explicitly_destroy = explicitly_destroy
-        self.enable_shrink = False
+        self.enable_shrink = enable_shrink
 
     @staticmethod
     def set_num_sms(new_num_sms: int) -> None:
@@ -96,8 +95,19 @@ class Buffer(LowLatencyMode):
     def get_comm_stream(self) -> Any:
         return self._comm.stream
 
-    def get_local_buffer_tensor(self, *_: object, **__: object) -> Tensor:
-        raise unsupported("get_local_buffer_tensor", "no caller may write the engine's own memory")
+    def get_local_buffer_tensor(
+        self,
+        dtype: torch.dtype,
+        size: Sequence[int] | None = None,
+        offset: int = 0,
+        use_rdma_buffer: bool = False,
+    ) -> Tensor:
+        """An empty tensor. Callers zero it after a fault, and no memory here needs that."""
+        if size is not None or offset:
+            raise unsupported(
+                "get_local_buffer_tensor with a size or an offset", "the engine's memory is its own"
+            )
+        return torch.empty(0, dtype=dtype, device="cuda" if torch.cuda.is_initialized() else "cpu")
 
     def get_dispatch_layout(
         self,

@@ -22,6 +22,7 @@ from hybrid_ep.executor._limits import LIMITS, MAX_INDEX
 from hybrid_ep.executor._setup import DEFAULT_TIMEOUT, _covered
 from hybrid_ep.extension.deep_ep import _engine
 from hybrid_ep.extension.deep_ep._engine import Engine, Kind, Need
+from hybrid_ep.extension.deep_ep._masks import Masks
 from hybrid_ep.extension.deep_ep._tally import Tally
 from hybrid_ep.plan import Cluster
 from hybrid_ep.topology import Topology, detect_node_sizes
@@ -37,9 +38,12 @@ _MEETING = "the sizing of a deep_ep buffer"
 
 
 class Fleet:
-    """Construction is collective. `topology` may be replaced until the first dispatch."""
+    """Construction is collective. `topology` may be replaced until the first dispatch.
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    With `masking`, the low-latency executors can mask ranks, and `masks` has them.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, masking: bool = False) -> None:
         path = os.environ.get("HYBRID_EP_TOPOLOGY")
         self.topology = Topology.load(path) if path else None
         self.peers = Peers.of(group, self.topology.timeout if self.topology else DEFAULT_TIMEOUT)
@@ -47,6 +51,7 @@ class Fleet:
             self.cluster = Cluster(tuple(detect_node_sizes(self.peers)))
         else:
             self.cluster = _covered(self.topology, self.peers.global_ranks)
+        self.masks = Masks(self.peers.size) if masking else None
         self._group = group
         self._engines: dict[Kind, Engine] = {}
         self._latest: dict[bool, Engine] = {}  # By whether it is for low latency.
@@ -176,6 +181,11 @@ class Fleet:
                 f"the buffer must allocate for {need.tokens} tokens of {need.kind}, which a CUDA "
                 "graph cannot capture: run the largest call once before capturing"
             )
+        if self.masks and self.masks.ranks:
+            raise ConfigError(
+                f"the buffer must allocate for {need.kind}, which takes every rank, and "
+                f"{sorted(self.masks.ranks)} are masked: make a call of each shape before that"
+            )
         offers = self._meet(need)
         if bad := [rank for rank, offer in enumerate(offers) if isinstance(offer, str)]:
             raise PeerError(f"ranks {bad} rejected their input: {offers[bad[0]]}", bad)
@@ -187,6 +197,8 @@ class Fleet:
         engine = Engine(self._build(kind, tokens, top_k, sms), name, members)
         self._engines[kind] = self._latest[kind.decode_tokens > 0] = engine
         self._names.append(name)
+        if self.masks and kind.decode_tokens:
+            self.masks.executors.append(engine.ep)
         _engine.close(sorted(set.intersection(*self.peers.gather(_engine.idle(members), _MEETING))))
         return engine
 
@@ -208,6 +220,7 @@ class Fleet:
             decode_tokens=kind.decode_tokens,
             in_flight=_DECODES_IN_FLIGHT if kind.decode_tokens else 1,
             sms=None if file_decides else sms or None,
+            masking=self.masks is not None and kind.decode_tokens > 0,
         )
 
 

@@ -10,17 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid_ep._errors import InputError
+from hybrid_ep._capture import capturing
+from hybrid_ep._errors import ConfigError, InputError
 from hybrid_ep.executor import Dispatched, Handle, Pending
 from hybrid_ep.extension.deep_ep import _internals
 from hybrid_ep.extension.deep_ep._config import unsupported
 from hybrid_ep.extension.deep_ep._engine import Engine, Need, Rows, joined, kind_of, matrix
 from hybrid_ep.extension.deep_ep._events import CommStream, EventOverlap
 from hybrid_ep.extension.deep_ep._fleet import Fleet, Send
+from hybrid_ep.extension.deep_ep._masks import Masks
 
 Hook = Callable[[], None] | None
 
-NO_MASKS = "the engine cannot mask a rank, and raises PeerError when one fails"
 _NO_NVFP4 = "rows travel as they are or as FP8, so turn NVFP4 dispatch off"
 _NO_COSTS = "waits are not timed for each call, so leave it out"
 _NO_OVERLAP = "a combine starts when its rows are whole, so turn single-batch overlap off"
@@ -191,13 +192,23 @@ class LowLatencyMode:
         """The two modes share no memory, and no flag is ever cleared, so nothing is due."""
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        raise unsupported("low_latency_update_mask_buffer", NO_MASKS)
+        """Every rank that is to take part must call it."""
+        self._masks("low_latency_update_mask_buffer").update(rank_to_mask, mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
-        raise unsupported("low_latency_query_mask_buffer", NO_MASKS)
+        """Waits for all calls so far, and fills in 1 for each masked rank."""
+        self._masks("low_latency_query_mask_buffer").query(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        raise unsupported("low_latency_clean_mask_buffer", NO_MASKS)
+        """Every rank must call it. One that does not is masked."""
+        self._masks("low_latency_clean_mask_buffer").set(frozenset())
+
+    def _masks(self, call: str) -> Masks:
+        if self.runtime.masks is None:
+            raise ConfigError(f"{call} needs a Buffer that was constructed with enable_shrink=True")
+        if capturing():
+            raise InputError(f"{call} waits on the host, which a CUDA graph cannot capture")
+        return self.runtime.masks
 
 
 def _reject(reason: str, **options: object) -> None:
