@@ -67,6 +67,28 @@ def test_wrong_dispatch_arguments_are_named(world):
     assert_in_step(world, ep)
 
 
+def test_arguments_like_those_that_passed_are_still_checked(world):
+    ep = world.shared()
+    x, ids, weights = batch(world, ep)
+    passed = {"x": x, "topk_ids": ids, "topk_weights": weights, "align": 1, "max_rows": 64}
+    for _ in range(2):
+        ep.dispatch(**passed)
+        for change in [
+            {"align": True},
+            {"max_rows": 64.0},
+            {"x": x.half()},
+            {"topk_ids": ids.to("meta")},
+            {"topk_weights": weights[1:]},
+        ]:
+            with pytest.raises(InputError, match=next(iter(change))):
+                ep.dispatch(**passed | change)
+        for name in ("x", "topk_ids", "topk_weights"):
+            got = ep.dispatch(**passed | {name: passed[name].T.contiguous().T})
+            out = ep.combine(got.x, got.handle, weights=got.weights)
+            assert torch.equal(out, echoed(x, ids, weights))
+    ep.check()
+
+
 def test_wrong_combine_arguments_are_named(world):
     ep, other = world.shared(), world.shared(in_flight=1)
     x, ids, weights = batch(world, ep)
