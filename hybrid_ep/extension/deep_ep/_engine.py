@@ -88,13 +88,16 @@ class Engine:
         if capturing():
             self._entry.captured = True
         turns = _internals.turns_taken(self.ep)
+        tracking = torch.is_grad_enabled()
         try:
-            with torch.no_grad():
-                return call(self)
+            torch._C._set_grad_enabled(False)  # `no_grad` would add a third to a combine's time.
+            return call(self)
         except Exception:
             if _internals.turns_taken(self.ep) == turns:
                 self.refuse(started)
             raise
+        finally:
+            torch._C._set_grad_enabled(tracking)
 
     def refuse(self, started: bool = False) -> None:
         _internals.refuse(self.ep, self.ep.decode_tokens > 0, started)
