@@ -16,7 +16,7 @@ struct alignas(16) Heading {
   int first_token, tokens;
   int lends;
   int bad_token;
-  i64 bad_id;
+  u64 detail;  // The bad id, or else the call's ticket.
 };
 
 struct Greeting {
@@ -77,11 +77,11 @@ __device__ __forceinline__ void write_heading(const Block& block) {
                     block.tokens_in(blockIdx.x),
                     call.lends,
                     0,
-                    0};
+                    call.ticket};
     if (const u32 pair = block.shared.first_bad_pair; rarely(pair != ~0u)) {
       heading.said = kBadId;
       heading.bad_token = pair / block.world.top_k;
-      heading.bad_id = load_id(call, pair);
+      heading.detail = load_id(call, pair);
     } else if (!call.routes && call.route) {
       const Channel& channel = Route(block).channel(blockIdx.x);
       if (channel.overflowed) heading.said = kOverflowed;
@@ -171,7 +171,7 @@ __device__ __forceinline__ void report_skip(const Block& block) {
     }
     world.said[source] = heading.said;
     if (source == world.rank)
-      record = {0, 0, 0, static_cast<u64>(heading.bad_token), static_cast<u64>(heading.bad_id)};
+      record = {0, 0, 0, static_cast<u64>(heading.bad_token), heading.detail};
   }
   __syncthreads();
   if (threadIdx.x == 0)
@@ -188,6 +188,8 @@ __device__ __forceinline__ bool all_agree(const Block& block) {
     const Heading heading = greeting_of(block, world.sources[source], channel).heading();
     agree &= heading.said == signature_of(world, block.call) || is_masked(world, source);
     if (channel != blockIdx.x) continue;
+    // A replayed graph may have used the lane between a started call's halves, unseen by the host.
+    agree &= source != world.rank || heading.detail == block.call.ticket;
     atomicMax(&block.shared.longest, static_cast<u32>(heading.tokens));
     if (const int local = source - world.first_rank; block.in_node(source))
       block.shared.lent[local] = world.buffers[heading.lends * world.node_size + local];

@@ -1,8 +1,11 @@
 """Started calls, mixed protocols and ranks that drift apart."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from hybrid_ep import InputError
 from tests.suite.schedule import interleave
 from tests.suite.trip import MODES, Rig, Trip
 
@@ -33,6 +36,27 @@ def test_whole_calls_pass_started_ones(world):
     rig.round_trips(modes=("batched-decode", "grouped", "plain-decode"))
     for trip, sending in zip(trips, started, strict=True):
         trip.check_dispatch(sending.wait())
+
+
+@pytest.mark.only(when=lambda bed: bed.tuned)
+def test_a_replay_over_an_unfinished_call_is_an_error(world):
+    """A replay is a graph's launches over again, so this needs no graph."""
+    rig = Rig(world)
+    replayed, eager = (Trip(rig, seed, 4, low_latency=True) for seed in (1, 2))
+    lane = rig.ep._backend._runtime.decode[0]
+    with mock.patch.object(lane, "dispatch", wraps=lane.dispatch) as kernel:
+        got = replayed.dispatch(start=True).wait()
+    pending = eager.dispatch(start=True)
+    got.x.zero_()
+    for launch in kernel.call_args_list:
+        lane.dispatch(*launch.args)
+    lost = pending.wait()
+    with pytest.raises(InputError, match="replayed"):
+        rig.ep.check()
+    assert not lost.counts.any()
+    replayed.check_dispatch(got)
+    eager.check_dispatch(eager.dispatch(start=True).wait())
+    rig.ep.check()
 
 
 @pytest.mark.parametrize("seed", range(4))

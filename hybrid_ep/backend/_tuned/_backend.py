@@ -77,6 +77,7 @@ class TunedBackend(Maskable):
         if not turn.started:
             queue.launch(queue.dispatch, words, buffer)
             return Transfer(got)
+        words.ticket = words.ticket or runtime.report.new_ticket()
         inputs = (call.x, call.ids, call.scales, call.weights, got.routing.state.memory)
         used = (*inputs, got.x, got.scales, got.weights, got.routing.topk_ids)
         return Transfer(got, queue.start(queue.dispatch, words, buffer, used))
@@ -101,6 +102,7 @@ class TunedBackend(Maskable):
         if not turn.started:
             queue.launch(queue.combine, words, buffer)
             return Transfer(sums)
+        words.ticket = runtime.report.new_ticket()
         inputs = (call.y, call.weights, call.slot_weights, call.values, call.bias)
         used = (*inputs, call.routing.state.memory, sums.out, sums.values)
         return Transfer(sums, queue.start(queue.combine, words, buffer, used))

@@ -117,7 +117,13 @@ class Report:
                 f"token {record.detail} on rank {self._rank} names expert {bad_id}: ids must be "
                 f"from 0 to {self._experts - 1}, or -1 for none, and at most top_k for a token"
             )
-        return skipped({rank: word for rank, word in enumerate(said) if rank not in self._masked})
+        heard = {rank: word for rank, word in enumerate(said) if rank not in self._masked}
+        if len(set(heard.values())) == 1:  # All made one call, but it was a later one than this.
+            return InputError(
+                "a started call was lost: a CUDA graph was replayed in its place before its "
+                "wait(). Wait for every started call before a replay"
+            )
+        return skipped(heard)
 
     def close(self) -> None:
         self._words.release()
