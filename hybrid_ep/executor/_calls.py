@@ -35,6 +35,10 @@ from hybrid_ep.executor._turns import Turns
 from hybrid_ep.plan import Placement
 
 T = TypeVar("T")
+_Checked = tuple[
+    Route | None, Form, Slots, Fp8 | None, Tensor, Tensor | None, Tensor | None, Tensor | None
+]
+"""A dispatch's route, form, slots and FP8, then its rows, ids, weights and gradient source."""
 _MOST_SIGNATURES = 4096
 
 
@@ -168,11 +172,8 @@ class Calls:
             raise InputError("handle belongs to another executor: use the one that dispatched")
         return route
 
-    def _checked(self, args: DispatchArgs) -> tuple[Any, ...]:
-        """A dispatch's route, form, slots, FP8, rows, ids, weights, and the rows' gradient source.
-
-        Arguments that have passed the checks, and needed no conversion, are not checked again.
-        """
+    def _checked(self, args: DispatchArgs) -> _Checked:
+        """A signature that has passed the checks, with nothing to convert, skips them."""
         x, weights = args.x, args.topk_weights
         try:
             signature = signature_of(args)

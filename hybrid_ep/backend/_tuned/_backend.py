@@ -116,7 +116,7 @@ class TunedBackend(Maskable):
         return self._runtime.buffers.fetch(kind, index)
 
     def fault(self) -> Error | None:
-        return self._runtime.fault()
+        return None if self._runtime.report.is_quiet() else self._runtime.fault()
 
     def synchronize(self) -> None:
         self._runtime.synchronize()

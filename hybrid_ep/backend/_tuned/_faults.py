@@ -65,6 +65,10 @@ class Report:
     def aborted(self) -> bool:
         return bool(self._words[_ABORT])
 
+    def is_quiet(self) -> bool:
+        """Neither aborted nor holding a fault. Every call asks."""
+        return not (self._words[_ABORT] or self._words[_FAULT])
+
     def abort(self) -> None:
         """Ends every wait of every kernel, until a `reset`."""
         self._words[_ABORT] = 1
