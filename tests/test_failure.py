@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from hybrid_ep import PeerError
 from hybrid_ep._peers import Peers
 from hybrid_ep.backend._blame import Witness
+from hybrid_ep.backend._torch import _link
 from tests.suite.trip import Rig, Trip
 
 LONG = 3600
@@ -94,6 +96,23 @@ def test_ctrl_c_ends_a_wait(world):
         with pytest.raises(PeerError) as caught:
             trip.dispatch()
         assert caught.value.ranks == [0], caught.value
+    world.gather(None)
+
+
+@pytest.mark.beds("torch:2x2")
+def test_connecting_nccl_has_a_deadline(world):
+    """Rank 1 leaves, and the others wait for it inside a stand-in for NCCL."""
+    released = threading.Event()
+    exchange = EOFError if world.rank == 1 else lambda *_: released.wait()
+    with (
+        mock.patch.object(_link._nccl, "private_group"),
+        mock.patch.multiple(_link, LEAST_CONNECT_SECONDS=0, _ROLL_SECONDS=1),
+        mock.patch.object(_link.Link, "exchange", side_effect=exchange),
+        pytest.raises(EOFError if world.rank == 1 else PeerError) as caught,
+    ):
+        world.executor(timeout=3)
+    released.set()
+    assert world.rank == 1 or caught.value.ranks == [1]
     world.gather(None)
 
 

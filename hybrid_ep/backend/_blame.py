@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from hybrid_ep._errors import PeerError
 from hybrid_ep._peers import Peers
+from hybrid_ep.backend._deadline import within
 from hybrid_ep.plan import Cluster
 
 T = TypeVar("T")
@@ -28,19 +29,11 @@ class StoreDown(Exception):
 
 
 def ask_store(question: Callable[[], T], seconds: float) -> T:
-    """On a thread, because a store whose host is frozen blocks its callers for many minutes."""
-    answers: list[T] = []
-
-    def ask() -> None:
-        with contextlib.suppress(RuntimeError):
-            answers.append(question())
-
-    thread = threading.Thread(target=ask, name="hybrid_ep inquiry", daemon=True)
-    thread.start()
-    thread.join(seconds)
-    if not answers:
-        raise StoreDown
-    return answers[0]
+    """A store whose host is frozen would block its callers for many minutes."""
+    try:
+        return within(seconds, question)
+    except (RuntimeError, TimeoutError) as error:
+        raise StoreDown from error
 
 
 class Witness:

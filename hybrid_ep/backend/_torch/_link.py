@@ -11,11 +11,17 @@ import torch.distributed as dist
 
 from hybrid_ep._errors import ConfigError
 from hybrid_ep._peers import Peers
+from hybrid_ep.backend._deadline import within
 from hybrid_ep.backend._interface import Context
 from hybrid_ep.backend._torch import _nccl
 
 SLICE = timedelta(milliseconds=100)
 """How long one wait blocks inside torch, where Python cannot see Ctrl-C."""
+
+LEAST_CONNECT_SECONDS = 60.0
+"""A short timeout is meant for calls. Connecting takes seconds, however healthy the ranks are."""
+
+_ROLL_SECONDS = 5.0
 
 
 class LinkDown(Exception):
@@ -53,7 +59,7 @@ class Link:
         store = dist.PrefixStore("gloo", peers.store)
         self._gloo: Any = dist.ProcessGroupGloo(store, peers.rank, peers.size, patience)
         if self._nccl is not None:
-            self._connect(context)
+            self._connect(peers, context.device)
 
     def exchange(
         self,
@@ -94,12 +100,23 @@ class Link:
         if nccl is not None:
             nccl.abort()
 
-    def _connect(self, context: Context) -> None:
+    def _connect(self, peers: Peers, device: torch.device) -> None:
         """NCCL connects two ranks on first use, with no deadline: do it while all are here."""
-        ones = [1] * len(self.members)
-        said, heard = torch.zeros((2, len(ones), 1), dtype=torch.int32, device=context.device)
+        ones, seconds = [1] * peers.size, max(peers.timeout, LEAST_CONNECT_SECONDS)
+
+        def greet() -> None:
+            with torch.cuda.device(device if device.type == "cuda" else -1):
+                said, heard = torch.zeros((2, peers.size, 1), dtype=torch.int32, device=device)
+                self.exchange(said, ones, heard, ones, "set-up")
+
         try:
-            self.exchange(said, ones, heard, ones, "set-up")
+            within(seconds, greet)
+        except TimeoutError:
+            # No `close`: NCCL's abort would wait for the thread that is still inside it.
+            peers.gather(None, "the end of NCCL's set-up", min(seconds, _ROLL_SECONDS))
+            raise ConfigError(
+                f"NCCL could not connect the ranks within {seconds:g} s: NCCL_DEBUG=WARN shows why"
+            ) from None
         except LinkDown as down:
             self.close()
             raise ConfigError(
