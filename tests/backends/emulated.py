@@ -14,6 +14,7 @@ class EmulatedGpu:
     """A launch returns when its kernel has ended, so streams need no ordering."""
 
     arch = "sm_90"
+    sms = 132
 
     def __init__(self, device):
         self.device = device
@@ -51,11 +52,11 @@ class EmulatedGpu:
 
 
 class EmulatedTransport(Transport):
+    header = str(Path(__file__).with_name("emulated_rail.cuh").resolve())
+
     def __init__(self, context):
         super().__init__(context)
         self._regions = None
-        if len(context.plan.cluster.nodes) > 1:
-            self.header = str(Path(__file__).with_name("emulated_rail.cuh").resolve())
 
     @property
     def state(self):

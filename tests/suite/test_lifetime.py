@@ -2,11 +2,13 @@
 
 import gc
 import os
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from hybrid_ep.backend._tuned import _placements
 from tests.suite.trip import Rig, Trip
 
 
@@ -54,6 +56,30 @@ def test_two_executors_side_by_side(world):
     for trip, got in zip(trips, gots, strict=True):
         trip.check_dispatch(got)
         trip.check_combine(trip.combine(got))
+
+
+@pytest.mark.only(when=lambda bed: bed.tuned and bed.nodes > 1)
+def test_a_backend_with_rails_serves_one_node(world):
+    rig = Rig(world, fresh=True, topology=world.topology(nodes=1, ranks_per_node=world.size))
+    rig.nodes = [list(range(world.size))]
+    rig.round_trips(modes=("grouped", "batched-decode"))
+
+
+@pytest.mark.only(when=lambda bed: bed.tuned)
+def test_placements_that_pass_are_freed(world):
+    rig = Rig(world, fresh=True)
+    options, placements = rig.ep._calls.options, rig.ep._backend._runtime.placements
+    with mock.patch.object(_placements, "_ALWAYS_KEPT", 1):
+        Trip(rig, 0, 2).run()
+        trip = Trip(rig, 1, low_latency=True, placement=rig.owners[::-1])
+        sending = trip.dispatch(start=True)
+        options._forms.cache_clear()  # As if many other placements had come since.
+        assert len(placements._tables) == 2
+        trip.check_dispatch(sending.wait())
+        del sending
+        gc.collect()
+        assert len(placements._tables) == 1
+        trip.run()
 
 
 @pytest.mark.only(when=lambda bed: bed.size > 1 and not bed.one_world)

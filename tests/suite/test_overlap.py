@@ -59,6 +59,18 @@ def test_a_replay_over_an_unfinished_call_is_an_error(world):
     rig.ep.check()
 
 
+@pytest.mark.only(when=lambda bed: bed.tuned)
+def test_calls_that_do_not_fit_together_take_turns(world):
+    gpu_type = type(Rig(world).ep._backend._gpu)
+    with mock.patch.object(gpu_type, "sms", mock.PropertyMock(return_value=3), create=True):
+        rig = Rig(world, fresh=True)
+    streamed = Trip(rig, 1)
+    with mock.patch.object(gpu_type, "fork", side_effect=AssertionError("it left the stream")):
+        sending = streamed.dispatch(start=True)
+    Trip(rig, 2, low_latency=True).run()
+    streamed.check_dispatch(sending.wait())
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_any_interleaving(world, seed):
     rig = Rig(world)

@@ -1,5 +1,10 @@
 """A stalled rank is named. This file comes last, since NVSHMEM cannot go on after a timeout."""
 
+import os
+import signal
+import threading
+import time
+
 import pytest
 
 from hybrid_ep import PeerError
@@ -25,6 +30,26 @@ def stall(world, low_latency):
     assert trip.x.new_ones(3).sum() == 3, "the device did not survive"
     if not world.bed.one_world:
         Trip(Rig(world, fresh=True), 2).run()
+
+
+@pytest.mark.only(when=lambda bed: bed.size > 1 and bed.cuda and not bed.one_world)
+@pytest.mark.parametrize("low_latency", [False, True], ids=["for counts", "in check"])
+def test_ctrl_c_ends_a_waiting_rank_and_its_kernel(world, low_latency):
+    rig = Rig(world, fresh=True, timeout=60)
+    trip = Trip(rig, 1, low_latency=low_latency)
+    trip.run()
+    rig.ep.check()
+    world.gather(None)
+    if world.rank == 0:
+        began = time.monotonic()
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+            trip.dispatch()
+            rig.ep.check()
+        rig.ep.close()
+        assert trip.x.new_ones(3).sum() == 3, "the device did not survive"
+        assert time.monotonic() - began < 10
+    world.gather(None)
 
 
 @pytest.mark.only(when=lambda bed: bed.size > 1)

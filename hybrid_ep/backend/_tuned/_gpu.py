@@ -18,6 +18,7 @@ class Gpu:
         self.device, self._index = device, device.index
         self._empty, self._empty_from_afar = empty_on_current(device), empty_on(device)
         self.arch = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        self.sms = torch.cuda.get_device_properties(device).multi_processor_count
         # High priority, so that a started transfer does not queue behind the caller's GEMMs.
         self._side = torch.cuda.Stream(device, priority=-1)
         self._reader = torch.cuda.Stream(device)

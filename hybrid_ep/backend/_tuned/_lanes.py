@@ -21,17 +21,18 @@ class LaneQueue:
         world: _abi.World,
         channels: int,
         streamed: bool,
+        forks: bool,
     ) -> None:
         self.dispatch, self.combine = kernels
         self.sizes = RouteSizes(world, channels)
         self.streamed = streamed
         self.stream = self.caller = gpu.current()
-        self._gpu, self._channels = gpu, channels
+        self._gpu, self._channels, self._forks = gpu, channels, forks
 
     def enter(self, started: bool = False) -> None:
         """Picks the next call's stream. A started call that streams would hold up the caller's."""
         self.caller = stream = self._gpu.current()
-        if started and self.streamed:
+        if started and self._forks:
             stream = self._gpu.fork()
             if self.stream == self.caller:
                 self.stream = stream  # The fork has ordered it.

@@ -52,7 +52,9 @@ class Recipes:
         if recipe is None:
             if len(self._known) == _MOST_RECIPES:
                 self._known.clear()
-            recipe = self._known[key] = self._make(call)
+            recipe = self._make(call)
+            if self._runtime.placements.is_kept(call.spec.placement):
+                self._known[key] = recipe
         return recipe
 
     def _make(self, call: DispatchCall) -> Recipe:
@@ -80,7 +82,7 @@ class Recipes:
         words.local_experts = len(spec.placement.experts[self._rank])
         if call.routing is None:
             words.routes, words.align, words.drop = True, spec.align, spec.drop
-            words.placement = self._runtime.placement(spec.placement)
+            words.placement = self._runtime.placements.address(spec.placement)
         if call.x is not None:
             words.item_bytes = 1 if fp8 else self._dtype.itemsize
             words.pitch = round_up(shape.hidden * words.item_bytes, 16)

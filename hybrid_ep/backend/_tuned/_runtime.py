@@ -12,11 +12,11 @@ from hybrid_ep.backend._tuned._buffers import Buffers
 from hybrid_ep.backend._tuned._faults import STEPS, Counts, Fault, Report
 from hybrid_ep.backend._tuned._gpu import Gpu
 from hybrid_ep.backend._tuned._lanes import LaneQueue
-from hybrid_ep.backend._tuned._routes import placement_table
+from hybrid_ep.backend._tuned._placements import Placements
 from hybrid_ep.backend._tuned._transport import Transport
 from hybrid_ep.backend._tuned._worlds import Worlds
 from hybrid_ep.jit import Module
-from hybrid_ep.plan import Cluster, Crew, Placement, combine_crew, dispatch_crew
+from hybrid_ep.plan import Cluster, Crew, combine_crew, dispatch_crew
 
 _HOST_GRACE = 5.0
 """Seconds that the host waits past the timeout, so that the kernel's better report comes first."""
@@ -30,7 +30,7 @@ class Runtime:
         self._context, self._gpu = context, gpu
         self._broken: PeerError | None = None
         self._healthy = False
-        self._placements: dict[Placement, torch.Tensor] = {}
+        self.placements = Placements(gpu)
         self._masked: frozenset[int] = frozenset()
         with ExitStack() as self._resources:
             self._open(transport_type)
@@ -41,12 +41,15 @@ class Runtime:
         plan, peers = context.plan, context.peers
         transport = transport_type(context)
         on_close(lambda: transport.close(self._healthy))
-        modules = self._load(transport)
+        # Kernels that are built for rails expect a crew and rings that one node does not have.
+        rails = len(plan.cluster.nodes) > 1
+        linked = transport if rails else Transport(context)
+        modules = self._load(linked)
         self.region = transport.allocate(plan.memory.nbytes)
         on_close(lambda: self.region.close(self._healthy))
         for module in modules.values():
-            transport.attach(module)
-            on_close(transport.detach, module)
+            linked.attach(module)
+            on_close(linked.detach, module)
 
         self.report = Report(gpu.host_words, peers.rank, peers.size, plan.shape.num_experts)
         on_close(self.report.close)
@@ -54,7 +57,6 @@ class Runtime:
         self._first_epoch = self._origin = int(self.worlds.epochs[0, 0])
         self.buffers = Buffers(context, gpu, transport, self.worlds)
         on_close(lambda: self.buffers.close(self._healthy))
-        rails = len(plan.cluster.nodes) > 1
         self.dispatch_crew = self._crew(dispatch_crew(plan.sms, rails), "dispatch")
         self.combine_crews = {
             plain: self._crew(combine_crew(plan.sms, rails, plain), "combine")
@@ -96,20 +98,9 @@ class Runtime:
             )
             for family in (f"{prefix}dispatch", f"{prefix}combine")
         ]
-        return LaneQueue(self._gpu, kernels, world, blocks, streamed)
-
-    def placement(self, placement: Placement) -> int:
-        """The address of its table, which is kept for good, since captured graphs point to it."""
-        table = self._placements.get(placement)
-        if table is None:
-            if self._gpu.capturing():
-                raise ConfigError(
-                    "a placement is copied to the GPU on first use, which a CUDA graph cannot "
-                    "capture: run the same calls once before capturing"
-                )
-            table = self.worlds.table(placement_table(placement, self._masked), torch.int32)
-            self._placements[placement] = table
-        return table.data_ptr()
+        # A started call beside a low-latency one could get only some of its SMs, and both hang.
+        forks = streamed and plan.sms + plan.tuning.decode_sms * bool(plan.decode) <= self._gpu.sms
+        return LaneQueue(self._gpu, kernels, world, blocks, streamed, forks)
 
     def counts(self, ticket: int, local_experts: int) -> Counts:
         """Waits on the host for a dispatch's counts, or raises its fault."""
@@ -161,8 +152,7 @@ class Runtime:
         self._masked = self.buffers.masked = cluster.masked
         self._first_epoch = self._origin + epoch + _EPOCH_GAP
         self.worlds.rewire(cluster, generation, self._first_epoch)
-        for placement, table in self._placements.items():
-            table.copy_(torch.tensor(placement_table(placement, cluster.masked)))
+        self.placements.mask(cluster.masked)
         self.synchronize()
         self.report.reset(cluster.masked)
         self._broken = None
