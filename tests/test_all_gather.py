@@ -53,11 +53,12 @@ def everyones(world, items, seed=0):
     return (torch.arange(world.size * items).view(world.size, items) + seed).to(world.device)
 
 
-def test_any_shape_and_dtype_arrives_by_rank(world):
+@pytest.mark.parametrize("use_sms", [False, True])
+def test_any_shape_and_dtype_arrives_by_rank(world, use_sms):
     torch.manual_seed(0)
     cases = [((3, 5), torch.bfloat16), ((), torch.int64), ((0, 4), torch.float32)]
     cases += [((1001,), torch.uint8), ((2, 500), torch.float64)]
-    with machine(world) as fake, AllGather(slot_bytes=1000, timeout=10) as gatherer:
+    with machine(world) as fake, AllGather(slot_bytes=1000, use_sms=use_sms) as gatherer:
         for shape, dtype in cases:
             expected = (torch.rand(world.size, *shape) * 99).to(world.device, dtype)
             out = gatherer.all_gather(expected[world.rank])
@@ -180,7 +181,6 @@ def test_close_returns_though_other_work_holds_the_stream(world):
 
 
 @on_gpu
-@pytest.mark.xfail(strict=True, reason="a known limit: see docs/extensions.md")
 def test_it_finishes_while_a_kernel_holds_every_sm(world):
     gpu = torch.cuda.get_device_properties(world.device)
     blocks = gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // 1024)

@@ -85,6 +85,8 @@ class StreamDriver(FakeDriver):
     def cuMemcpyDtoDAsync(self, target, source, size, stream):
         self.enqueue(stream, self._copy, target, source, size)
 
+    cuMemcpyDtoHAsync = cuMemcpyHtoDAsync = cuMemcpyDtoDAsync
+
     def cuEventCreate(self, flags):
         event = next(self._numbers)
         self._events[event] = None

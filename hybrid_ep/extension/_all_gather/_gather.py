@@ -22,6 +22,7 @@ from hybrid_ep._peers import Peers
 from hybrid_ep.allocator import SharedRegion
 from hybrid_ep.executor._setup import DEFAULT_TIMEOUT, _device, _timeout
 from hybrid_ep.extension._all_gather._board import REFUSED, Board
+from hybrid_ep.extension._all_gather._copier import Copier
 from hybrid_ep.extension._all_gather._signal import MAX_RANKS, Signal
 from hybrid_ep.extension._all_gather._watchdog import Watchdog
 
@@ -41,6 +42,7 @@ class AllGather:
         slot_bytes: Larger tensors go in pieces of this size. Each rank holds two slots.
         device: By default the current GPU.
         timeout: The bound on every wait, in seconds.
+        use_sms: Lets the driver copy within one GPU by a kernel, instead of through host memory.
     """
 
     def __init__(
@@ -50,6 +52,7 @@ class AllGather:
         slot_bytes: int = 32 << 20,
         device: torch.device | str | int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        use_sms: bool = False,
     ) -> None:
         peers = Peers.of(group, DEFAULT_TIMEOUT)
         self._device = device = _agree(peers, slot_bytes, device, timeout)
@@ -66,6 +69,8 @@ class AllGather:
             self._region = SharedRegion(peers, range(peers.size), _SLOTS * slot_bytes, device)
             # Its own wait would be for the whole device, with no deadline.
             held.callback(self._region.close, peers_alive=False)
+            self._copier = Copier(peers, self._index, slot_bytes, use_sms)
+            held.callback(self._copier.close)
             self._signal = Signal(board.flag(peers.rank), [board.flag(r) for r in self._others])
             self._done = call("cuEventCreate", int(api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
             held.callback(call, "cuEventDestroy", self._done)
@@ -180,7 +185,8 @@ class AllGather:
 
     def _enqueue(self, source: int, target: int, nbytes: int) -> None:
         stream, slots = _current_stream(self._device), self._region.addresses
-        own = target + self._peers.rank * nbytes
+        rank, copy = self._peers.rank, self._copier.copy
+        own = target + rank * nbytes
         # The reuse of slots rests on this rank's pieces running one after another.
         if self._stream not in (None, stream):
             call("cuStreamWaitEvent", stream, self._done, 0)
@@ -190,12 +196,11 @@ class AllGather:
                 size = min(self._slot_bytes, nbytes - start)
                 self._epoch += 1
                 slot = self._epoch % _SLOTS * self._slot_bytes
-                _copy(self._region.address + slot, source + start, size, stream)
+                places = [slots[rank] + slot] + [own + start] * (own != source)
+                copy(rank, source + start, places, size, stream)
                 self._signal(stream, self._epoch)
-                for rank in self._others:
-                    _copy(target + rank * nbytes + start, slots[rank] + slot, size, stream)
-            if nbytes and own != source:
-                _copy(own, source, nbytes, stream)
+                for peer in self._others:
+                    copy(peer, slots[peer] + slot, [target + peer * nbytes + start], size, stream)
         finally:
             call("cuEventRecord", self._done, stream)
 
@@ -277,7 +282,3 @@ def _gpu(given: Any) -> torch.device:
 
 def _current_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
-
-
-def _copy(target: int, source: int, nbytes: int, stream: int) -> None:
-    call("cuMemcpyDtoDAsync", target, source, nbytes, stream)
