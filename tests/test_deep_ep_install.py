@@ -23,7 +23,7 @@ from deep_ep.hybrid_ep_buffer import indices_to_map
 import deep_ep
 import hybrid_ep.extension.deep_ep as ours
 from hybrid_ep.cli._bench._crew import Skip
-from hybrid_ep.cli._bench._deep_ep import installed
+from hybrid_ep.cli._bench._deep_ep import LINES, installed
 
 ours.install()
 for name in set(ours.__all__) - {"install"}:
@@ -31,7 +31,7 @@ for name in set(ours.__all__) - {"install"}:
 assert deep_ep.buffers.legacy.Buffer is ours.Buffer and importlib.util.find_spec("deep_ep")
 assert hybrid_ep_cpp.HybridEpConfigInstance is ours.HybridEpConfigInstance
 try:
-    installed()
+    installed(list(LINES))
 except Skip as skip:
     print(skip)
 """
