@@ -94,7 +94,8 @@ class Program:
             instruction, (branch,) = branch, self.before[branch]
         jumped = instruction is self.after[branch][0]
         predicate = branch.guard.lstrip("@!")
-        (test,) = self.find(lambda other: other.operands[:1] == [predicate])
+        earlier = reversed(self.instructions[: self.instructions.index(branch)])
+        test = next(other for other in earlier if other.operands[:1] == [predicate])
         assert re.match(r"setp\.(eq|ne)\.", test.opcode), f"cannot read the condition {test}"
         return (jumped != ("!" in branch.guard)) == (".eq." in test.opcode)
 
@@ -219,7 +220,7 @@ def check_tma_loads_follow_the_acquire(program, family):
 def check_tma_stores_land_before_the_release(program, family):
     program.require(GLOBAL_FENCE, after=STORES_LANDED, before=RELEASE)
     if family != "combine":
-        for_peers = matching(BULK_STORE, inside=("stage", "push_tokens", "push_sums"))
+        for_peers = matching(BULK_STORE, inside=("stage", "stage_tokens", "push_sums"))
         program.require(STORES_LANDED, after=for_peers, before=RELEASE)
         return
     # One loop serves all three sums, and the last of them has no reader to wait for.
@@ -292,7 +293,7 @@ MUTANTS = {
         (
             check_lanes_leave_a_slot_before_tma_takes_it,
             "core/worker.cuh",
-            r"(void scatter\(.*\s*)ptx::fence_async_shared\(\);",
+            r"(void store\(.*\s*)ptx::fence_async_shared\(\);",
             r"\1",
         ),
     ],

@@ -14,7 +14,20 @@ constexpr int kSlotBytes = kTiles * kTileBytes;
 constexpr int kWarps = kWorkers + 1;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kMaxTopK = 64;
+constexpr int kListRows = kMaxTopK + 2;  // With a bias, and the place of an inner sum.
 constexpr int kMaxNodeSize = 256;
+constexpr int kLineBytes = 128;
+
+// Short loops that count threads this way run beside those that count from the start.
+__device__ __forceinline__ int thread_from_end() { return kThreads - 1 - threadIdx.x; }
+
+// `warp_id`, for a whole warp to branch on.
+__device__ __forceinline__ int own_warp() { return ptx::uniform(warp_id()); }
+
+// A barrier, and whether all threads say yes.
+__device__ __forceinline__ bool all_in_block(bool yes) {
+  return ptx::uniform(__syncthreads_and(yes));
+}
 
 // What a summing warp has to do.
 struct Shift {
@@ -25,8 +38,8 @@ struct Shift {
 struct Shared {
   char slots[kWorkers][kSlotBytes];  // Routing uses these as scratch, before any row moves.
   u64 barriers[kWorkers][kTiles];
-  char* rows[kWorkers][kMaxTopK + 1];
-  u32 tags[kWorkers][kMaxTopK + 1];
+  char* rows[kWorkers][kListRows];
+  u32 tags[kWorkers][kListRows];
   char* regions[kMaxNodeSize];
   char* lent[kMaxNodeSize];  // The zero-copy buffer that each rank lends in this call, or null.
   u32 positions[kWarpSize];  // By warp.
@@ -61,8 +74,11 @@ struct Block {
     const u64 epoch = world.epochs[blockIdx.x] + begins;
     const bool broken = ptx::load_relaxed(world.first_failure);
     const int thread = threadIdx.x;
-    if (thread < world.node_size) shared.regions[thread] = world.regions[thread];
-    if (thread < kWorkers * kTiles) ptx::barrier_init(&shared.barriers[0][0] + thread);
+    char* region = world.regions[min(thread, world.node_size - 1)];
+    if (const int warp = own_warp(); warp < kWorkers && ptx::elect()) {
+      for (u64& barrier : shared.barriers[warp]) ptx::barrier_init(&barrier);
+    }
+    if (thread < world.node_size) shared.regions[thread] = region;
     if (thread < kWarpSize) shared.positions[thread] = shared.tickets[thread] = 0;
     if (thread == 0) {
       shared.epoch = epoch;
@@ -70,7 +86,7 @@ struct Block {
       shared.longest = 0;
     }
     ptx::fence_async_shared();
-    if (__syncthreads_or(broken)) return false;
+    if (!all_in_block(!broken)) return false;
     if (begins && thread == 0) world.epochs[blockIdx.x] = epoch;
     return true;
   }
@@ -104,7 +120,11 @@ struct Block {
   __device__ u32* scratch() const { return reinterpret_cast<u32*>(shared.slots); }
 };
 
-constexpr int kScratchWords = kWorkers * kSlotBytes / 4;
+// The block asks for the first lines of some bytes, so that its trips for them overlap.
+__device__ __forceinline__ void prefetch_lines(const void* first, int bytes) {
+  const int offset = threadIdx.x * kLineBytes;
+  if (offset < bytes) ptx::prefetch(static_cast<const char*>(first) + offset);
+}
 
 // Acquires a word that `writer` sets.
 __device__ __forceinline__ u64 load_signal(const Block& block, const u64* word, int writer) {
@@ -113,12 +133,20 @@ __device__ __forceinline__ u64 load_signal(const Block& block, const u64* word, 
                                     : ptx::load_acquire<kNvlink>(word);
 }
 
+struct Slot {
+  char *row, *note;
+};
+
 // Where rows and their notes lie in a region.
 struct Area {
   i64 rows, notes;
 
   __device__ i64 row(const Call& call, i64 index) const { return rows + index * call.pitch; }
   __device__ i64 note(const Call& call, i64 index) const { return notes + index * call.note_pitch; }
+
+  __device__ Slot slot(const Call& call, char* region, i64 index) const {
+    return {region + row(call, index), region + note(call, index)};
+  }
 };
 
 template <class T>

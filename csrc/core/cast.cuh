@@ -7,33 +7,19 @@
 namespace hep {
 
 constexpr int kScaleGroup = 128;
-constexpr int kSlotItems = kSlotBytes / kItemBytes;
 
-// The scales of one slot. Each half of the warp casts a group at a time, and its lanes take turns
-// to keep the scale.
-struct SlotScales {
-  u32 early = 0, late = 0;
+// A few lanes share a group, each with several runs of it, so that one division serves many items.
+constexpr int kGroupLanes = 4, kRunItems = 8;
+constexpr int kLaneRuns = kScaleGroup / (kGroupLanes * kRunItems);
+constexpr int kStepItems = kWarpSize / kGroupLanes * kScaleGroup;
 
-  __device__ void keep(int step, u32 scale) {
-    if (step == lane_id() % 16) early = scale;
-    if (step == lane_id() % 16 + 16) late = scale;
-  }
+static_assert(kSlotBytes / kItemBytes % kScaleGroup == 0);
 
-  __device__ void store(u32* scales, int groups) const {
-    const int group = 2 * (lane_id() % 16) + lane_id() / 16;
-    if (group < groups) scales[group] = early;
-    if (group + 32 < groups) scales[group + 32] = late;
-  }
-};
-
-static_assert(kSlotItems % (2 * kScaleGroup) == 0 && kSlotItems <= 64 * kScaleGroup);
-
-// The largest of each half-warp's values.
-__device__ __forceinline__ u32 half_warp_max(u32 value) {
-  const bool upper = lane_id() >= 16;
-  const u32 low = __reduce_max_sync(kAllLanes, upper ? 0u : value);
-  const u32 high = __reduce_max_sync(kAllLanes, upper ? value : 0u);
-  return upper ? high : low;
+__device__ __forceinline__ u32 group_max(u32 value) {
+#pragma unroll
+  for (int flip = 1; flip < kGroupLanes; flip *= 2)
+    value = max(value, __shfl_xor_sync(kAllLanes, value, flip));
+  return value;
 }
 
 __device__ __forceinline__ u32 scale_for(u32 largest, bool round_scale) {
@@ -42,35 +28,50 @@ __device__ __forceinline__ u32 scale_for(u32 largest, bool round_scale) {
   return round_scale ? (scale + 0x007fffffu) & 0x7f800000u : scale;
 }
 
-__device__ __forceinline__ SlotScales cast_slot(char* slot, int items, bool round_scale) {
-  constexpr int kLaneItems = 8;
-  SlotScales scales;
-#pragma unroll 2
-  for (int step = 0; step * kWarpSize * kLaneItems < items; ++step) {
-    const int first = (step * kWarpSize + lane_id()) * kLaneItems;
-    float values[kLaneItems];
+__device__ __forceinline__ uint2 cast_run(const float* values, float factor) {
+  u32 pairs[kRunItems / 2];
 #pragma unroll
-    for (int item = 0; item < kLaneItems; item += kVectorItems)
-      unpack_vector(*at<uint4>(slot, (first + item) * kItemBytes), values + item);
+  for (int pair = 0; pair < kRunItems / 2; ++pair)
+    pairs[pair] = ptx::pack_e4m3(__fmul_rn(values[2 * pair], factor),
+                                 __fmul_rn(values[2 * pair + 1], factor));
+  return make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
+}
 
-    // Magnitudes compare as integers, which lets a NaN win and reach the scale.
+__device__ __forceinline__ void cast_slot(char* slot, int items, bool round_scale, u32* scales) {
+  // A short last group is filled up with zeros.
+  if (rarely(items % kScaleGroup)) {
+    ROLLED for (int byte = items * kItemBytes + 2 * lane_id();
+                byte < round_up(items, kScaleGroup) * kItemBytes; byte += 2 * kWarpSize) {
+      *at<u16>(slot, byte) = 0;
+    }
+    __syncwarp();
+  }
+  ROLLED for (int base = 0; base < items; base += kStepItems) {
+    // Lanes past the last group repeat its work.
+    const int group = min(base + lane_id() / kGroupLanes * kScaleGroup, (items - 1) & -kScaleGroup);
+    const auto first_of = [&](int run) {
+      return group + (run * kGroupLanes + lane_id() % kGroupLanes) * kRunItems;
+    };
+    float values[kLaneRuns][kRunItems];
     u32 largest = 0;
 #pragma unroll
-    for (int item = 0; item < kLaneItems; ++item)
-      if (first + item < items) largest = max(largest, __float_as_uint(values[item]) & 0x7fffffffu);
-    const u32 scale = scale_for(half_warp_max(largest), round_scale);
-    scales.keep(step, scale);
+    for (int run = 0; run < kLaneRuns; ++run) {
+#pragma unroll
+      for (int item = 0; item < kRunItems; item += kVectorItems)
+        unpack_vector(*at<uint4>(slot, (first_of(run) + item) * kItemBytes), values[run] + item);
+        // Magnitudes compare as integers, which lets a NaN win and reach the scale.
+#pragma unroll
+      for (float value : values[run]) largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
+    }
+    const u32 scale = scale_for(group_max(largest), round_scale);
+    if (lane_id() % kGroupLanes == 0) scales[group / kScaleGroup] = scale;
 
     const float factor = __frcp_rn(__uint_as_float(scale));
-    u32 pairs[kLaneItems / 2];
-#pragma unroll
-    for (int pair = 0; pair < kLaneItems / 2; ++pair)
-      pairs[pair] = ptx::pack_e4m3(__fmul_rn(values[2 * pair], factor),
-                                   __fmul_rn(values[2 * pair + 1], factor));
     __syncwarp();  // Every lane has read the bytes that this overwrites.
-    *at<uint2>(slot, first) = make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
+#pragma unroll
+    for (int run = 0; run < kLaneRuns; ++run)
+      *at<uint2>(slot, first_of(run)) = cast_run(values[run], factor);
   }
-  return scales;
 }
 
 }  // namespace hep

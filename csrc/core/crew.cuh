@@ -22,15 +22,19 @@ struct Duty {
   __device__ int team() const { return bits >> 4 & 31; }  // Its first warp.
   __device__ int worker() const { return bits >> 9 & 31; }
   __device__ int channel() const { return bits >> 16; }
+
+  __device__ Duty with(Role role, int team) const {
+    return {(bits & ~511u) | team << 4 | static_cast<u32>(role)};
+  }
 };
 
-__device__ __forceinline__ Duty duty_of(const Block& block, int warp) {
-  return {warp < kWarps ? block.call.crew[blockIdx.x * kWarps + warp] : 0};
+// A block's crew as a warp holds it: lane w has the duty of warp w.
+__device__ __forceinline__ Duty read_crew(const Block& block) {
+  return {lane_id() < kWarps ? block.call.crew[blockIdx.x * kWarps + lane_id()] : 0};
 }
 
-// The shuffle shows the compiler that the lanes agree, so that it keeps the roles' warps together.
-__device__ __forceinline__ Duty own_duty(const Block& block) {
-  return {__shfl_sync(kAllLanes, duty_of(block, warp_id()).bits, 0)};
+__device__ __forceinline__ Duty own_duty(Duty crew) {
+  return {__shfl_sync(kAllLanes, crew.bits, own_warp())};
 }
 
 // A word that says `position` and is valid in this call only.
@@ -119,7 +123,7 @@ __device__ __forceinline__ int draw(const Block& block, int team) {
 // Says that this warp's earlier jobs are done. It must come before any wait in the new one.
 __device__ __forceinline__ void reach(const Block& block, u32 position) {
   __syncwarp();
-  if (lane_id() == 0) ptx::store_release_block(&block.shared.positions[warp_id()], position);
+  ptx::store_release_block(&block.shared.positions[warp_id()], position);
 }
 
 __device__ __forceinline__ void retire(const Block& block, bool ok) {
@@ -144,8 +148,7 @@ __device__ __forceinline__ void publish_to_node(const Block& block, u32 teams, i
 
 // Publishes the marks of this block's teams until all have finished, or one of their warps fails.
 // Those warps' waits have deadlines, so this one needs none.
-__device__ __forceinline__ bool herald(const Block& block) {
-  const Duty duty = duty_of(block, lane_id());
+__device__ __forceinline__ bool herald(const Block& block, Duty duty) {
   const bool marked = duty.role() >= Role::stage;
   const bool speaks = marked && duty.team() == lane_id();
   const bool for_node = duty.role() != Role::home_sum && block.world.node_size > 1;

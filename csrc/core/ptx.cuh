@@ -23,6 +23,12 @@ __device__ __forceinline__ bool elect() {
   return elected;
 }
 
+// Shows the compiler that a whole warp has the same value. As long as it can prove that a warp
+// stays together, it keeps what the lanes share in uniform registers, and the hot loops are far
+// shorter. A call, or a release by some lanes only, ends that proof for all code that can follow
+// it.
+__device__ __forceinline__ u32 uniform(u32 value) { return __shfl_sync(kAllLanes, value, 0); }
+
 // ---- Time
 
 __device__ __forceinline__ u64 now_ns() {
@@ -33,6 +39,13 @@ __device__ __forceinline__ u64 now_ns() {
 
 // Every polling loop pauses, which leaves the issue slots to the warps that have work.
 __device__ __forceinline__ void pause() { asm volatile("nanosleep.u32 40;"); }
+
+// ---- Hints
+
+// Asks for a line of memory that this block will soon read.
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
 
 // ---- Words in global memory that others poll
 

@@ -53,13 +53,18 @@ struct TileSum {
 // The last tile holds a finished sum while it is stored. The others take turns to load.
 constexpr int kSumTile = kTiles - 1;
 
+// A nested list may hold a sum within the sum. Its first `worker.inner` rows are then experts'
+// rows, and their rounded sum takes the place of the null row among the rest.
+enum class List { flat, nested };
+
+template <List list>
 __device__ __forceinline__ void sum_tiles(Worker& worker, char* out, int begin, int end,
                                           Terms terms, Use sources) {
   int fetch_offset = worker.count ? begin : end, fetch_term = 0;
   const auto fetch_next = [&](int tile) {
     if (fetch_offset >= end) return;
-    worker.fetch(tile, worker.row(fetch_term) + fetch_offset, min(kTileBytes, end - fetch_offset),
-                 sources);
+    if (const char* row = worker.row(fetch_term); list == List::flat || row)
+      worker.fetch(tile, row + fetch_offset, min(kTileBytes, end - fetch_offset), sources);
     if (++fetch_term < worker.count) return;
     fetch_term = 0;
     fetch_offset += kTileBytes;
@@ -68,13 +73,16 @@ __device__ __forceinline__ void sum_tiles(Worker& worker, char* out, int begin, 
   worker.reclaim();
   ROLLED for (int tile = 0; tile < kSumTile; ++tile) { fetch_next(tile); }
 
-  int tile = 0;
-  ROLLED for (int offset = begin; offset < end; offset += kTileBytes) {
+  int tile = 0, term = 0;
+  ROLLED for (int offset = begin; offset < end;) {
+    const bool inner = list == List::nested && term < worker.inner;
     TileSum sum;
-    ROLLED for (int term = 0; term < worker.count; ++term) {
+    ROLLED for (; term < (inner ? worker.inner : worker.count); ++term) {
       const u32 weight = worker.tag(term);
-      worker.await(tile);
-      sum.add_weighted(worker.tile(tile), weight, terms);
+      const bool loaded = list == List::flat || worker.row(term);
+      if (loaded) worker.await(tile);
+      sum.add_weighted(worker.tile(loaded ? tile : kSumTile), weight,
+                       inner ? Terms::expert_rows : terms);
       // Without this fence the next load could overtake the lanes' reads of the tile.
       ptx::fence_async_shared();
       __syncwarp();
@@ -84,20 +92,25 @@ __device__ __forceinline__ void sum_tiles(Worker& worker, char* out, int begin, 
     ptx::bulk_wait_read();
     __syncwarp();
     sum.write(worker.tile(kSumTile));
+    if (inner) continue;
     worker.store(kSumTile, out + offset, min(kTileBytes, end - offset), kAgain);
+    term = 0;
+    offset += kTileBytes;
   }
 }
 
 // Starts to store the sum of the list at `out`, or zeros if it is empty. Each tag is its row's
 // weight. The rows are free on return. An expert's lone, unweighted row is only copied.
+template <List list = List::flat>
 __device__ __forceinline__ void sum_rows(Worker& worker, char* out, Span span, Terms terms,
                                          Use sources) {
   const int begin = span.begin * kItemBytes, end = span.end * kItemBytes;
   if (terms == Terms::expert_rows && worker.count == 1 && worker.tag(0) == kUnitWeight)
-    worker.load(worker.row(0), begin, end, sources,
-                [&](int offset, int bytes) { worker.store(0, out + offset, bytes, kAgain); });
+    worker.load(
+        worker.row(0), begin, end, sources,
+        [&](int offset, int bytes) { worker.store(0, out + offset, bytes, kAgain); }, [] {});
   else
-    sum_tiles(worker, out, begin, end, terms, sources);
+    sum_tiles<list>(worker, out, begin, end, terms, sources);
 }
 
 }  // namespace hep

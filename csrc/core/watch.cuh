@@ -42,7 +42,7 @@ struct Watch {
       ptx::pause();
       if (!rarely(polls % kPollsPerCheck == 0)) continue;
       if (began == 0) began = ptx::now_ns();
-      const bool failed = !done && expire(*this, step, peer, began);
+      const bool failed = !done && expire(step, peer, began);
       if (kWarp ? __any_sync(kAllLanes, failed) : failed) return false;
     }
   }
@@ -59,10 +59,10 @@ struct Watch {
   // The abort word is across PCIe, so it is read only about once a millisecond.
   static constexpr u32 kPollsPerCheck = 1024;
 
-  static __device__ __noinline__ bool expire(Watch watch, Step step, int peer, u64 began) {
-    const bool late = ptx::now_ns() - began >= watch.timeout_ns;
-    if (!late && !ptx::load_relaxed(&watch.alarm->abort)) return false;
-    watch.fail(Fault::timeout, step, peer);
+  __device__ __forceinline__ bool expire(Step step, int peer, u64 began) const {
+    const bool late = ptx::now_ns() - began >= timeout_ns;
+    if (!late && !ptx::load_relaxed(&alarm->abort)) return false;
+    fail(Fault::timeout, step, peer);
     return true;
   }
 };

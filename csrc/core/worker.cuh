@@ -55,6 +55,7 @@ __device__ __forceinline__ bool is_ragged(const char* address, int bytes) {
 struct Worker {
   int number;
   int count = 0;     // Rows in the list.
+  int inner = 0;     // Of those, the rows of a sum within the sum.
   u32 parities = 0;  // Of the tiles' barriers.
 
   __device__ explicit Worker(int number) : number(number) {}
@@ -67,7 +68,7 @@ struct Worker {
 
   __device__ void clear() {
     __syncwarp();
-    count = 0;
+    count = inner = 0;
   }
 
   // Adds the rows of the lanes that have one, in lane order.
@@ -126,23 +127,23 @@ struct Worker {
     ptx::bulk_commit();
   }
 
-  // Loads part of a row, a slot at a time, and calls `loaded(offset, bytes)` for each.
-  template <class Loaded>
-  __device__ __forceinline__ void load(const char* from, int begin, int end, Use use,
-                                       Loaded loaded) {
-    ROLLED for (int offset = begin; offset < end; offset += kSlotBytes) {
+  // Loads part of a row, a slot at a time, and calls `loaded(offset, bytes)` for each. It calls
+  // `meanwhile()` once, while the first is on its way. The source is free on return.
+  template <class Loaded, class Meanwhile>
+  __device__ __forceinline__ void load(const char* from, int begin, int end, Use use, Loaded loaded,
+                                       Meanwhile meanwhile) {
+    int offset = begin;
+    ROLLED do {
       const int bytes = min(kSlotBytes, end - offset);
       reclaim();
-      fetch(0, from + offset, bytes, use);
+      if (bytes) fetch(0, from + offset, bytes, use);
+      if (offset == begin) meanwhile();
+      if (!bytes) return;
       await(0);
       loaded(offset, bytes);
     }
-  }
-
-  // Reads part of a row once, and writes it to every row of the list. The source is free on return.
-  __device__ void broadcast(const char* from, Span span, int item_bytes, Use source, Use targets) {
-    load(from, span.begin * item_bytes, span.end * item_bytes, source,
-         [&](int offset, int bytes) { scatter(offset, bytes, targets); });
+    while ((offset += kSlotBytes) < end)
+      ;
   }
 
   // Waits for the stores to land, so that a release after this covers them.

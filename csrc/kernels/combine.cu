@@ -1,4 +1,5 @@
 // A streamed combine: dispatch's path backwards, with a sum before each link.
+#include "roles/balance.cuh"
 #include "roles/sums.cuh"
 
 namespace hep {
@@ -21,14 +22,15 @@ __device__ __forceinline__ bool invite_forwarders(const Block& block, Duty duty)
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     combine(const __grid_constant__ World world, const __grid_constant__ Call call) {
   Block block(world, call);
+  Duty crew = read_crew(block);
   if (!block.open()) return;
-  write_heading(block);
+  if constexpr (!Rail::kPresent) crew = balance(block, crew);
   if (!exchange_greetings(block) || !all_agree(block)) return;
 
-  const Duty duty = own_duty(block);
+  const Duty duty = own_duty(crew);
   const Role role = duty.role();
   if (role >= Role::rank_sum) retire(block, sum(block, duty));
-  if (role == Role::herald && herald(block)) drain(block, Role::node_sum);
+  if (role == Role::herald && herald(block, crew)) drain(block, Role::node_sum);
   if constexpr (Rail::kPresent) {
     if (role == Role::send) send_home(block, duty);
     if (role == Role::invite) invite_forwarders(block, duty);

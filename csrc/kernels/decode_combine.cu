@@ -11,14 +11,22 @@ __device__ __forceinline__ Tip& tip_at(const Block& block, int local, int sender
   return tips[push_slot(block, sender, index)];
 }
 
+// Where to write a sum for `home`: in its inbox, or across nodes in its part of the outbox.
+__device__ __forceinline__ Slot outgoing_slot(const Block& block, int home, int index) {
+  if (Rail::kPresent && !block.in_node(home))
+    return push_outbox(block).slot(block.call, block.world.region, push_slot(block, home, index));
+  return push_inbox(block).slot(block.call, block.shared.regions[home - block.world.first_rank],
+                                push_slot(block, block.world.rank, index));
+}
+
 // Sums each entry's rows into its home's slot. Only a home in this node gets a tip, and may read a
 // row in place. For the others the sum goes into the outbox.
 __device__ __forceinline__ void push_sums(const Block& block, Worker& worker, Channel channel) {
   const World& world = block.world;
-  for_each_share(block, kSending, channel.entries, [&](int job, Span span) {
+  for_each_share(block, kSending, channel.entries, /*rounds=*/2, [&](int job, Span span) {
     const HeldEntry entry(Route(block), channel.first_entry + job);
     const int home = entry.mailbox, index = block.index_at(entry.position);
-    const Slot slot = outgoing_slot(block, home, home, index);
+    const Slot slot = outgoing_slot(block, home, index);
     list_expert_rows(block, worker, entry,
                      block.call.phases & kWeigh ? landed_weights(block, home, index) : nullptr);
     const bool near = !Rail::kPresent || block.in_node(home);
@@ -39,7 +47,7 @@ __device__ __forceinline__ bool put_sums(const Block& block, Channel channel, in
     ROLLED for (u32 due = __ballot_sync(kAllLanes, real && entry.mailbox == rank); due;
                 due &= due - 1) {
       const int index = block.index_at(__shfl_sync(kAllLanes, entry.position, __ffs(due) - 1));
-      if (!put_shelved(block, rank, rank, index, 1)) return false;
+      if (!put_shelved(block, rank, push_outbox(block), rank, index, 1)) return false;
     }
   }
   return true;
@@ -48,28 +56,29 @@ __device__ __forceinline__ bool put_sums(const Block& block, Channel channel, in
 __device__ __forceinline__ void sum_landed(const Block& block, Worker& worker) {
   const World& world = block.world;
   Counters& counters = *block.world.counters;
-  for_each_share(block, kReceiving, block.tokens_in(blockIdx.x), [&](int index, Span span) {
-    const Holders holders(world, Route(block).owners(0, blockIdx.x, index),
-                          [](u32 rank) { return rank; });
-    worker.clear();
-    holders.for_each([&](bool has, int rank, int) {
-      Tip tip{has ? Tip::kSummed : Tip::kNone, kUnitWeight, 0};
-      if (has && (!Rail::kPresent || block.in_node(rank)))
-        tip = tip_at(block, block.local(), rank, index);
-      const char* row = tip.place == Tip::kInPlace
-                            ? expert_rows_of(block, rank - world.first_rank) + tip.offset
-                            : landed_slot(block, rank, index).row;
-      worker.append(tip.place != Tip::kNone, row, tip.weight);
-      count_arrivals(block, counters.combine_nvlink, counters.combine_rail,
-                     tip.place != Tip::kNone && span.begin == 0, rank);
-    });
-    const Result result = result_of(block, worker, block.first_token(blockIdx.x) + index);
-    sum_rows(worker, result.row, span, Terms::partial_sums, kOnce);
-    if (block.call.note_pitch && span.begin == 0)
-      holders.collect(world, result.values, [&](u32 rank) {
-        return reinterpret_cast<const float*>(landed_slot(block, rank, index).note);
+  for_each_share(
+      block, kReceiving, block.tokens_in(blockIdx.x), /*rounds=*/1, [&](int index, Span span) {
+        const Holders holders(world, Route(block).owners(0, blockIdx.x, index),
+                              [](u32 rank) { return rank; });
+        worker.clear();
+        holders.for_each([&](bool has, int rank, int) {
+          Tip tip{has ? Tip::kSummed : Tip::kNone, kUnitWeight, 0};
+          if (has && (!Rail::kPresent || block.in_node(rank)))
+            tip = tip_at(block, block.local(), rank, index);
+          const char* row = tip.place == Tip::kInPlace
+                                ? expert_rows_of(block, rank - world.first_rank) + tip.offset
+                                : landed_slot(block, rank, index).row;
+          worker.append(tip.place != Tip::kNone, row, tip.weight);
+          count_arrivals(block, counters.combine_nvlink, counters.combine_rail,
+                         tip.place != Tip::kNone && span.begin == 0, rank);
+        });
+        const Result result = result_of(block, worker, block.first_token(blockIdx.x) + index);
+        sum_rows(worker, result.row, span, Terms::partial_sums, kOnce);
+        if (block.call.note_pitch && span.begin == 0)
+          holders.collect(world, result.values, [&](u32 rank) {
+            return reinterpret_cast<const float*>(landed_slot(block, rank, index).note);
+          });
       });
-  });
   worker.reclaim();
 }
 
@@ -91,17 +100,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     decode_combine(const __grid_constant__ World world, const __grid_constant__ Call call) {
   Block block(world, call);
   const Channel channel = Route(block).channel(blockIdx.x);
-  if (!block.open()) return;
-  const bool works = warp_id() < kWorkers;
-  Worker worker(warp_id());
+  const LaneGuard lane(block);
+  if (!block.open() || !lane.enter(block)) return;
+  Worker worker(own_warp());
+  const bool works = worker.number < kWorkers;
 
   if (call.phases & kWeigh && !trade_weights(block)) return;
   if (call.phases & kGreet) {
     if (works) push_sums(block, worker, channel);
+    if (!works) push_heading(block);
     greet_everyone(block, [&](int rank) { return put_sums(block, channel, rank); });
   }
-  if (!(call.phases & kMove) || !await_everyone(block)) return;
-  if (!all_agree(block)) return;
+  if (!(call.phases & kMove)) return;
+  prefetch_lines(Route(block).owners(0, blockIdx.x, 0),
+                 2 * block.tokens_in(blockIdx.x) * slot_stride(world));
+  if (!hear_everyone(block)) return;
   if (works) sum_landed(block, worker);
   return_buffers(block);
 }

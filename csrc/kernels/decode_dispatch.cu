@@ -1,37 +1,27 @@
 // A low-latency dispatch. kGreet sends and kMove receives, in one launch or in two.
 #include "roles/deliver.cuh"
 #include "roles/push.cuh"
-#include "roles/terms.cuh"
 #include "route/announce.cuh"
 #include "route/index.cuh"
 
 namespace hep {
 
-// Starts the channel's first rows on their way from memory, while their ids are worked through.
+// Starts the channel's first rows on their way from memory, while the block opens.
 __device__ __forceinline__ void prefetch_tokens(const Block& block) {
   const Call& call = block.call;
-  if (!call.pitch || warp_id() >= block.tokens_in(blockIdx.x)) return;
-  const char* row = call.x + (block.first_token(blockIdx.x) + warp_id()) * call.x_stride;
+  if (!call.pitch || own_warp() >= block.tokens_in(blockIdx.x)) return;
+  const char* row = call.x + (block.first_token(blockIdx.x) + own_warp()) * call.x_stride;
   const int bytes = block.world.hidden * (call.fp8 & kCast ? kItemBytes : call.item_bytes);
   if (!is_ragged(row, bytes) && ptx::elect()) ptx::bulk_prefetch(row, bytes);
 }
 
-// Writes each token to every rank of this node that wants it, and once to the outbox for the rest.
-__device__ __forceinline__ void push_tokens(const Block& block, Worker& worker) {
-  const World& world = block.world;
-  const int far_rank = world.first_rank == 0 ? world.node_size : 0;
-  for_each_share(block, kSending, block.tokens_in(blockIdx.x), [&](int index, Span span) {
-    const Holders holders(world, Route(block).owners(0, blockIdx.x, index),
-                          [&](u32 rank) { return block.in_node(rank) ? rank : far_rank; });
-    worker.clear();
-    holders.for_each([&](bool has, int rank, int) {
-      worker.append(has, has ? outgoing_slot(block, rank, 0, index).row : nullptr, rank);
-    });
-    stage_token(block, worker, block.first_token(blockIdx.x) + index, span, [&](int target) {
-      return reinterpret_cast<u32*>(outgoing_slot(block, worker.tag(target), 0, index).note);
-    });
-  });
-  worker.settle();
+// Starts to store each token once, in its slot on this rank, for the node's ranks and the NIC.
+__device__ __forceinline__ void stage_tokens(const Block& block, Worker& worker) {
+  for_each_share(block, kSending, block.tokens_in(blockIdx.x), /*rounds=*/1,
+                 [&](int index, Span span) {
+                   stage_token(block, worker, block.first_token(blockIdx.x) + index, span,
+                               landed_slot(block, block.world.rank, index));
+                 });
 }
 
 __device__ __forceinline__ bool put_tokens(const Block& block, int rank) {
@@ -42,7 +32,7 @@ __device__ __forceinline__ bool put_tokens(const Block& block, int rank) {
         index < tokens &&
         slots_within(block.world, Route(block).owners(0, blockIdx.x, index), rank, rank + 1);
     const auto put = [&](int first, int count) {
-      return put_shelved(block, rank, 0, base + first, count);
+      return put_shelved(block, rank, push_inbox(block), block.world.rank, base + first, count);
     };
     if (!for_each_run(__ballot_sync(kAllLanes, wanted), put)) return false;
   }
@@ -53,10 +43,14 @@ __device__ __forceinline__ void deliver_landed(const Block& block, Worker& worke
   const Route route(block);
   const Channel channel = route.channel(blockIdx.x);
   Counters& counters = *block.world.counters;
-  for_each_share(block, kReceiving, channel.entries, [&](int job, Span span) {
+  for_each_share(block, kReceiving, channel.entries, /*rounds=*/2, [&](int job, Span span) {
     const HeldEntry entry(route, channel.first_entry + job);
-    const Slot slot = landed_slot(block, entry.mailbox, block.index_at(entry.position));
-    deliver_entry(block, worker, entry, slot.row, slot.note, span, kOnce, kAgain);
+    const bool near = !Rail::kPresent || block.in_node(entry.mailbox);
+    const int holder = near ? entry.mailbox - block.world.first_rank : block.local();
+    const Slot slot =
+        push_inbox(block).slot(block.call, block.shared.regions[holder],
+                               push_slot(block, entry.mailbox, block.index_at(entry.position)));
+    deliver_entry(block, worker, entry, slot, span);
     count_arrivals(block, counters.dispatch_nvlink, counters.dispatch_rail,
                    lane_id() == 0 && span.begin == 0, entry.mailbox);
   });
@@ -67,18 +61,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     decode_dispatch(const __grid_constant__ World world, const __grid_constant__ Call call) {
   Block block(world, call);
   if (call.phases & kGreet) prefetch_tokens(block);
-  const bool alive = block.open();
-  const bool works = warp_id() < kWorkers;
-  Worker worker(warp_id());
+  prefetch_ids(block);
+  const LaneGuard lane(block);
+  const bool alive = block.open() && lane.enter(block);
+  Worker worker(own_warp());
+  const bool works = worker.number < kWorkers;
 
   if (alive && call.phases & kGreet) {
-    if (call.routes) announce(block, Route(block).owners(0, blockIdx.x, 0));
-    if (works) push_tokens(block, worker);
+    if (works) stage_tokens(block, worker);
+    if (call.routes) {
+      worker.reclaim();
+      announce(block, Route(block).owners(0, blockIdx.x, 0));
+      push_routing(block);
+    }
+    if (!works) push_heading(block);
+    worker.settle();
     greet_everyone(block, [&](int rank) { return put_tokens(block, rank); });
   }
   if (!(call.phases & kMove)) return;
 
-  const bool skipped = !alive || !await_everyone(block) || !all_agree(block);
+  const bool skipped = !alive || !hear_everyone(block);
   if (call.routes) receive_routing(block, skipped, /*has_owners=*/true);
   if (works && !skipped) deliver_landed(block, worker);
   if (call.route) fill_gaps(block);

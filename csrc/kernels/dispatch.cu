@@ -32,11 +32,11 @@ __device__ __forceinline__ bool invite_sources(const Block& block, Duty duty) {
 }
 
 __device__ __forceinline__ void move_rows(const Block& block) {
-  const Duty duty = own_duty(block);
+  const Duty crew = read_crew(block), duty = own_duty(crew);
   const Role role = duty.role();
   if (role == Role::stage) retire(block, stage(block, duty));
   if (role == Role::deliver) retire(block, deliver(block, duty));
-  if (role == Role::herald && herald(block)) drain(block, Role::deliver);
+  if (role == Role::herald && herald(block, crew)) drain(block, Role::deliver);
   if constexpr (Rail::kPresent) {
     if (role == Role::send) send_to_forwarders(block, duty);
     if (role == Role::invite) invite_sources(block, duty);
@@ -47,10 +47,10 @@ __device__ __forceinline__ void move_rows(const Block& block) {
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     dispatch(const __grid_constant__ World world, const __grid_constant__ Call call) {
   Block block(world, call);
+  prefetch_ids(block);
   bool alive = block.open();
   if (alive && call.phases & kGreet) {
     if (call.routes) announce(block);
-    write_heading(block);
     alive = exchange_greetings(block);
   }
   // A broken executor's routing is empty too, since kernels that the caller has queued will read

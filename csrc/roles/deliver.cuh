@@ -51,8 +51,7 @@ __device__ __forceinline__ void deliver_note(const Block& block, const Worker& w
 
 // Returns whether any of the entry's rows fit in the output.
 __device__ __forceinline__ bool deliver_entry(const Block& block, Worker& worker,
-                                              const HeldEntry& entry, const char* row,
-                                              const char* note, Span span, Use source, Use output) {
+                                              const HeldEntry& entry, Slot slot, Span span) {
   const Call& call = block.call;
   const i64 row_bytes = block.world.hidden * call.item_bytes;
   worker.clear();
@@ -60,8 +59,12 @@ __device__ __forceinline__ bool deliver_entry(const Block& block, Worker& worker
     worker.append(has, call.out + target * row_bytes, target);
   });
   if (worker.count == 0 || call.rows == 0) return false;
-  worker.broadcast(row, span, call.item_bytes, source, output);
-  if (span.begin == 0) deliver_note(block, worker, entry, reinterpret_cast<const u32*>(note));
+  worker.load(
+      slot.row, span.begin * call.item_bytes, span.end * call.item_bytes, kAgain,
+      [&](int offset, int bytes) { worker.scatter(offset, bytes, kOnce); },
+      [&] {
+        if (span.begin == 0) deliver_note(block, worker, entry, at<u32>(slot.note, 0));
+      });
   return true;
 }
 
@@ -130,6 +133,7 @@ __device__ __forceinline__ bool deliver(const Block& block, Duty duty) {
   bool ok = true;
   for (int job; ok && (job = draw(block, duty.team())) < channel.entries;) {
     const HeldEntry entry(route, channel.first_entry + job);
+    route.look_ahead(channel.first_entry, channel.entries, job);
     reach(block, entry.position);
     const bool staged = !Rail::kPresent || block.in_node(block.source_at(entry.position));
     ok = staged ? outboxes.await(block, Step::deliver, Role::stage, duty.channel(), entry.via,
@@ -138,20 +142,15 @@ __device__ __forceinline__ bool deliver(const Block& block, Duty duty) {
                                 entry.position);
     if (!ok) break;
 
-    const char* region = block.shared.regions[entry.via];
-    const char* lent = block.shared.lent[entry.via];
-    const char* row =
-        (lent ? lent : region + world.outbox) + static_cast<i64>(entry.token) * call.pitch;
-    const char* note = region + Area{world.outbox, world.outbox_notes}.note(call, entry.token);
-    if (!staged) {
-      const Area inbox{world.inbox, world.inbox_notes};
-      const i64 slot =
-          rail_slot(world, entry.mailbox, duty.channel(), block.index_at(entry.position));
-      row = region + inbox.row(call, slot);
-      note = region + inbox.note(call, slot);
-    }
-    const bool moved =
-        deliver_entry(block, worker, entry, row, note, whole_row(block), kAgain, kOnce);
+    char* region = block.shared.regions[entry.via];
+    Slot slot = Area{world.outbox, world.outbox_notes}.slot(call, region, entry.token);
+    if (char* lent = block.shared.lent[entry.via])
+      slot.row = lent + static_cast<i64>(entry.token) * call.pitch;
+    if (!staged)
+      slot = Area{world.inbox, world.inbox_notes}.slot(
+          call, region,
+          rail_slot(world, entry.mailbox, duty.channel(), block.index_at(entry.position)));
+    const bool moved = deliver_entry(block, worker, entry, slot, whole_row(block));
     pulled += moved && call.pitch && entry.via != block.local();
   }
   if (!ok) void_ids(block);

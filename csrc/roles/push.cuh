@@ -1,6 +1,5 @@
-// The low-latency protocol: rows are pushed straight to worst-case slots on the rank that wants
-// them, and the greeting follows as their signal. So a call is one one-way trip, and its sending
-// half never waits.
+// The low-latency protocol. Every rank has a slot for each token of each rank. A sender fills
+// slots, and its greeting follows as their signal. So the sending half of a call never waits.
 #pragma once
 
 #include "roles/rails.cuh"
@@ -24,87 +23,115 @@ __device__ __forceinline__ Area push_outbox(const Block& block) {
 // The ticket counters of a call's two halves.
 enum Half { kSending, kReceiving };
 
-struct Slot {
-  char *row, *note;
+// Where a row from `sender` lies on this rank.
+__device__ __forceinline__ Slot landed_slot(const Block& block, int sender, int index) {
+  return push_inbox(block).slot(block.call, block.world.region, push_slot(block, sender, index));
+}
+
+// A warp puts `count` rows to `rank`, as this rank's from `index` on. They lie in part `shelf` of
+// `from`.
+__device__ __forceinline__ bool put_shelved(const Block& block, int rank, Area from, int shelf,
+                                            int index, int count) {
+  return put_rows(block, rail_of(block, blockIdx.x), rank, push_inbox(block),
+                  push_slot(block, block.world.rank, index), from, push_slot(block, shelf, index),
+                  count);
+}
+
+// A sender's slots are free because it has heard everyone in the call before. But a replayed graph
+// may begin a call between the halves of a started one, unseen by the host. So a sending half
+// leaves word of the call that would pass it, and that call listens first.
+struct LaneGuard {
+  u64* word;
+  u64 passing;
+
+  __device__ explicit LaneGuard(const Block& block)
+      : word(at<u64>(block.world.region, block.world.marks) + blockIdx.x), passing(*word) {}
+
+  // The whole block calls it, once open. False if a wait failed.
+  __device__ bool enter(const Block& block) const {
+    const World& world = block.world;
+    const bool sends = block.call.phases & kGreet, receives = block.call.phases & kMove;
+    if (sends != receives && threadIdx.x == 0) *word = block.epoch() + sends;
+    if (!rarely(sends && passing == block.epoch())) return true;
+    const i64 other_copy = world.greeted + world.parity_bytes - 2 * block.parity();
+    bool ok = true;
+    ROLLED for (int rank = threadIdx.x; ok && rank < world.ranks; rank += kThreads) {
+      const u64* flag = at<u64>(world.region, flag_offset(block, other_copy, rank, blockIdx.x));
+      ok = is_masked(world, rank) || block.watch.until(Step::greet, rank, [&] {
+        return load_signal(block, flag, rank) == block.epoch() - 1;
+      });
+    }
+    ptx::fence_async_global();
+    return all_in_block(ok);
+  }
 };
 
-// Where a row from `sender` lands on this rank.
-__device__ __forceinline__ Slot landed_slot(const Block& block, int sender, int index) {
-  const i64 slot = push_slot(block, sender, index);
-  return {block.world.region + push_inbox(block).row(block.call, slot),
-          block.world.region + push_inbox(block).note(block.call, slot)};
-}
-
-// Where to write a row for `rank`: in its inbox, or across nodes in part `shelf` of the outbox.
-__device__ __forceinline__ Slot outgoing_slot(const Block& block, int rank, int shelf, int index) {
-  const bool near = !Rail::kPresent || block.in_node(rank);
-  char* region = near ? block.shared.regions[rank - block.world.first_rank] : block.world.region;
-  const Area area = near ? push_inbox(block) : push_outbox(block);
-  const i64 slot = push_slot(block, near ? block.world.rank : shelf, index);
-  return {region + area.row(block.call, slot), region + area.note(block.call, slot)};
-}
-
-// A warp puts `count` rows of the outbox's `shelf`, from `index` on.
-__device__ __forceinline__ bool put_shelved(const Block& block, int rank, int shelf, int index,
-                                            int count) {
-  return put_rows(block, rail_of(block, blockIdx.x), rank, push_inbox(block),
-                  push_slot(block, block.world.rank, index), push_outbox(block),
-                  push_slot(block, shelf, index), count);
-}
-
-// A warp copies the greeting to a rank of this node, and signals it.
-__device__ __forceinline__ void push_greeting(const Block& block, int rank) {
-  const World& world = block.world;
-  const int local = rank - world.first_rank;
-  const i64 greeting = greeting_offset(block, world.rank, blockIdx.x);
-  if (rank != world.rank)
-    for_each_part(block, rank, rank + 1, [&](int offset, int bytes) {
-      copy_units<uint4, 2>(block.shared.regions[local] + greeting + offset,
-                           world.region + greeting + offset, bytes);
-      return true;
-    });
-  __syncwarp();
-  if (lane_id() == 0)
-    set_flag(block, local, flag_offset(block, world.greeted, world.rank, blockIdx.x));
-}
-
-// Ends the sending half, once the block's stores have settled. For each rank of another node, one
-// warp calls `put_all(rank)` first. Each rank starts with its next neighbour.
-template <class PutAll>
-__device__ __forceinline__ void greet_everyone(const Block& block, PutAll put_all) {
-  const World& world = block.world;
-  write_heading(block);
-  ROLLED for (int number = warp_id(); number < world.ranks; number += kWarps) {
-    const int rank = (world.rank + 1 + number) % world.ranks;
-    if (is_masked(world, rank)) continue;
-    if (!Rail::kPresent || block.in_node(rank))
-      push_greeting(block, rank);
-    else if (!put_all(rank) || !post_greeting(block, rank, world.rank, rank, rank + 1))
-      return;
+// A warp writes the greeting's heading on every rank of this node.
+__device__ __forceinline__ void push_heading(const Block& block) {
+  const Heading heading = heading_of(block);
+  const i64 offset = greeting_offset(block, block.world.rank, blockIdx.x);
+  ROLLED for (int local = lane_id(); local < block.world.node_size; local += kWarpSize) {
+    *at<Heading>(block.shared.regions[local], offset) = heading;
   }
 }
 
-// Begins the receiving half. The whole block calls it.
-__device__ __forceinline__ bool await_everyone(const Block& block) {
-  const bool ok = await_flags(block, block.world.greeted, 0, block.world.ranks);
-  ptx::fence_async_global();
-  return ok;
+// Copies the rest of the greeting to the node's other ranks. The whole block calls it.
+__device__ __forceinline__ void push_routing(const Block& block) {
+  const World& world = block.world;
+  const i64 greeting = greeting_offset(block, world.rank, blockIdx.x);
+  ROLLED for (int local = own_warp(); local < world.node_size; local += kWarps) {
+    const int rank = world.first_rank + local;
+    if (rank == world.rank || is_masked(world, rank)) continue;
+    const Parts parts(block, rank, rank + 1);
+    ROLLED for (int byte = sizeof(Heading) + 16 * lane_id(); byte < parts.front + parts.counts;
+                byte += 16 * kWarpSize) {
+      const i64 offset = greeting + byte + (byte < parts.front ? 0 : parts.counts_at - parts.front);
+      *at<uint4>(block.shared.regions[local], offset) = *at<uint4>(world.region, offset);
+    }
+  }
 }
 
-// Spreads `jobs` rows over the block's workers, and calls `work(job, span)` for this warp's share.
-// Many rows are drawn one by one. Few are cut into even shares.
+// Ends the sending half, once the block's stores have settled. For each rank of another node, one
+// warp calls `put_all(rank)` first. Each rank starts with a different one.
+template <class PutAll>
+__device__ __forceinline__ void greet_everyone(const Block& block, PutAll put_all) {
+  const World& world = block.world;
+  __syncthreads();
+  tell_node(block, flag_offset(block, world.greeted, world.rank, blockIdx.x));
+  if constexpr (Rail::kPresent) {
+    ROLLED for (int number = own_warp(); number < world.ranks; number += kWarps) {
+      const int rank = (world.rank + 1 + number) % world.ranks;
+      if (block.in_node(rank) || is_masked(world, rank)) continue;
+      if (!put_all(rank) || !post_greeting(block, rank, world.rank, rank, rank + 1)) return;
+    }
+  }
+}
+
+// Begins the receiving half, unless it returns false. The whole block calls it.
+__device__ __forceinline__ bool hear_everyone(const Block& block) {
+  const bool agreed = all_agree(block, [&](int source, int channel) {
+    return await_flag(block, flag_offset(block, block.world.greeted, source, channel), source,
+                      blockIdx.x == 0 && channel == 0);
+  });
+  ptx::fence_async_global();
+  return agreed;
+}
+
+// Spreads `jobs` rows over the block's workers, and calls `work(job, span)` for this warp's shares.
+// Rows are halved for as long as that leaves a worker at most `rounds` shares.
 template <class Work>
-__device__ __forceinline__ void for_each_share(const Block& block, Half half, int jobs, Work work) {
-  constexpr int kPartItems = kTileBytes / 2;
-  const int items = whole_row(block).end, parts = max(1, ceil_div(items, kPartItems));
-  const int share = jobs > 2 * kWorkers ? parts : max(1, ceil_div(jobs * parts, kWorkers));
-  int part = share * warp_id(), end = part + share;
-  while (part < jobs * parts) {
-    const int job = part / parts, first = job * parts, stop = min(end, first + parts);
-    work(job, Span{(part - first) * kPartItems, min(items, (stop - first) * kPartItems)});
-    if ((part = stop) < end) continue;
-    part = share * (kWorkers + draw(block, half));
-    end = part + share;
+__device__ __forceinline__ void for_each_share(const Block& block, Half half, int jobs, int rounds,
+                                               Work work) {
+  constexpr int kGrain = 512;
+  int cuts = 0, size = whole_row(block).end;
+  ROLLED while (jobs << cuts <= rounds * kWorkers / 2 && size > kGrain) {
+    ++cuts;
+    size = round_up(ceil_div(size, 2), kGrain);
+  }
+  for (int share = own_warp(); share < jobs << cuts; share = kWorkers + draw(block, half)) {
+    const int job = share >> cuts, begin = (share - (job << cuts)) * size;
+    const int end = min(begin + size, whole_row(block).end);
+    if (begin == 0 || begin < end) work(job, Span{begin, end});
   }
 }
 

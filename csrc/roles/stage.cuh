@@ -11,66 +11,57 @@ __device__ __forceinline__ int scales_in_note(const Block& block) {
   return block.call.note_pitch / 4 - block.call.scale_words;
 }
 
-// Copies a token's weights, and scales that the caller made, to the note of every target.
-template <class NoteOf>
-__device__ __forceinline__ void stage_note(const Block& block, int targets, i64 token,
-                                           NoteOf note_of) {
+// Copies a token's weights, and scales that the caller made, to its note.
+__device__ __forceinline__ void stage_note(const Block& block, i64 token, u32* note) {
   const Call& call = block.call;
-  const auto spread = [&](int word, u32 value) {
-    ROLLED for (int target = 0; target < targets; ++target) { note_of(target)[word] = value; }
-  };
   if (call.weights) {
     ROLLED for (int slot = lane_id(); slot < block.world.top_k; slot += kWarpSize) {
-      spread(slot, __float_as_uint(call.weights[token * block.world.top_k + slot]));
+      note[slot] = __float_as_uint(call.weights[token * block.world.top_k + slot]);
     }
   }
   if (call.scales) {
     ROLLED for (int word = lane_id(); word < call.scale_words; word += kWarpSize) {
-      spread(scales_in_note(block) + word,
-             call.scales[token * call.scale_row_stride + word * call.scale_column_stride]);
+      note[scales_in_note(block) + word] =
+          call.scales[token * call.scale_row_stride + word * call.scale_column_stride];
     }
   }
 }
 
-// Sends `span` of a token to every row of the worker's list. `note_of(target)` is that row's note.
-template <class NoteOf>
+// Starts to store `span` of a token in a slot.
 __device__ __forceinline__ void stage_token(const Block& block, Worker& worker, i64 token,
-                                            Span span, NoteOf note_of) {
+                                            Span span, Slot slot) {
   const Call& call = block.call;
-  const char* row = call.x + token * call.x_stride;
-  if (call.fp8 & kCast) {
-    worker.load(
-        row, span.begin * kItemBytes, span.end * kItemBytes, kOnce, [&](int offset, int bytes) {
-          const int first = offset / kItemBytes, items = bytes / kItemBytes;
-          const SlotScales scales = cast_slot(worker.tile(0), items, call.fp8 & kRoundScale);
-          worker.scatter(first, round_up(items, 16), kAgain);
-          ROLLED for (int target = 0; target < worker.count; ++target) {
-            scales.store(note_of(target) + scales_in_note(block) + first / kScaleGroup,
-                         ceil_div(items, kScaleGroup));
-          }
-        });
-  } else {
-    worker.broadcast(row, span, call.item_bytes, kOnce, kAgain);
-  }
-  if (span.begin == 0) stage_note(block, worker.count, token, note_of);
+  const bool casts = call.fp8 & kCast;
+  const int item_bytes = casts ? kItemBytes : call.item_bytes;
+  u32* note = reinterpret_cast<u32*>(slot.note);
+  const auto store = [&](int offset, int bytes) {
+    if (casts) {
+      offset /= kItemBytes;
+      cast_slot(worker.tile(0), bytes / kItemBytes, call.fp8 & kRoundScale,
+                note + scales_in_note(block) + offset / kScaleGroup);
+      bytes = round_up(bytes / kItemBytes, 16);
+    }
+    worker.store(0, slot.row + offset, bytes, kAgain);
+  };
+  worker.load(call.x + token * call.x_stride, span.begin * item_bytes, span.end * item_bytes, kOnce,
+              store, [&] {
+                if (span.begin == 0) stage_note(block, token, note);
+              });
 }
 
 // Puts a token in the outbox. A row in a zero-copy buffer is read where it is.
 __device__ __forceinline__ void stage_in_outbox(const Block& block, Worker& worker, int token) {
   const World& world = block.world;
-  const Area outbox{world.outbox, world.outbox_notes};
-  worker.clear();
-  worker.append(lane_id() == 0, world.region + outbox.row(block.call, token), 0);
   stage_token(block, worker, token, block.call.lends ? Span{0, 0} : whole_row(block),
-              [&](int) { return at<u32>(world.region, outbox.note(block.call, token)); });
+              Area{world.outbox, world.outbox_notes}.slot(block.call, world.region, token));
 }
 
 // Stages the channel's first tokens, while the host allocates the output.
 __device__ __forceinline__ void stage_lead(const Block& block) {
-  if (warp_id() >= kWorkers) return;
-  Worker worker(warp_id());
+  if (own_warp() >= kWorkers) return;
+  Worker worker(own_warp());
   const int end = min(block.call.lead, block.tokens_in(blockIdx.x));
-  ROLLED for (int index = warp_id(); index < end; index += kWorkers) {
+  ROLLED for (int index = own_warp(); index < end; index += kWorkers) {
     stage_in_outbox(block, worker, block.first_token(blockIdx.x) + index);
   }
   worker.settle();

@@ -23,20 +23,31 @@ __device__ __forceinline__ float* values_in(const World& world, char* region, i6
   return at<float>(region, world.values) + (kMasking ? (first + local) * world.top_k : first);
 }
 
+// Whether the forwarder should sum its own rank's rows on its way, which spares the ring a sum.
+// That costs it a trip, so the rows must be wide, and it must not get much of a busy rank's work.
+// They must open its list, so the rank must be among the first holders.
+__device__ __forceinline__ bool nests(const Block& block, int rows) {
+  constexpr int kMostRows = 4;
+  return block.call.pitch > 2 * kTileBytes && rows <= kMostRows && block.local() < kWarpSize;
+}
+
 // Each role's function takes job number `job`, waits for its terms and for room, and fills the
 // worker's list. It sets `out` if there is anything to sum, and returns false if a wait failed.
 
 // A rank's sum of an entry's rows goes into its ring, for the forwarder to pull.
 __device__ __forceinline__ bool rank_sum(const Block& block, Worker& worker, int channel,
-                                         int first_entry, int job, KnownMarks& credits,
+                                         const Shift& shift, int job, KnownMarks& credits,
                                          char*& out) {
   const World& world = block.world;
   const Call& call = block.call;
   const Route route(block);
+  const int first_entry = shift.first_entry;
   const bool uses_ring = call.pitch && !(call.lends && call.layout == kPlain);
   const bool wraps = uses_ring && job >= world.nvlink_depth;
   const Entry evicted = *route.entry(first_entry + job - (wraps ? world.nvlink_depth : 0));
   const HeldEntry entry(route, first_entry + job);
+  route.look_ahead(first_entry, shift.jobs, job);
+  worker.settle();  // The last sum has been landing while this entry was on its way.
   reach(block, entry.position);
   list_expert_rows(block, worker, entry);
   // An entry waits for its place even if it leaves it empty, so the next need only wait for it.
@@ -45,8 +56,9 @@ __device__ __forceinline__ bool rank_sum(const Block& block, Worker& worker, int
     return false;
 
   const i64 place = channel * world.nvlink_depth + static_cast<u32>(job) % world.nvlink_depth;
-  const Tip tip =
-      tip_for(block, worker, entry.via == block.local(), world.ring + place * call.pitch);
+  Tip tip = tip_for(block, worker, entry.via == block.local(), world.ring + place * call.pitch);
+  if (tip.place == Tip::kSummed && entry.via == block.local() && nests(block, worker.count))
+    tip = {Tip::kEntry, kUnitWeight, first_entry + job};
   if (tip.place == Tip::kSummed) out = world.region + tip.offset;
 
   char* forwarder = block.shared.regions[entry.via];
@@ -74,7 +86,13 @@ __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& work
     }
     count_lanes(block.world.counters->combine_nvlink,
                 tip.place != Tip::kNone && local != block.local());
-    worker.append(tip.place != Tip::kNone, base + tip.offset, tip.weight);
+    if (const u32 lanes = __ballot_sync(kAllLanes, tip.place == Tip::kEntry)) {
+      const int number = __shfl_sync(kAllLanes, static_cast<int>(tip.offset), __ffs(lanes) - 1);
+      list_expert_rows(block, worker, HeldEntry(Route(block), number));
+      worker.inner = worker.count;
+    }
+    worker.append(tip.place != Tip::kNone, tip.place == Tip::kEntry ? nullptr : base + tip.offset,
+                  tip.weight);
   });
   return ok;
 }
@@ -174,7 +192,7 @@ __device__ __forceinline__ bool sum(const Block& block, Duty duty) {
     return role == (Rail::kPresent ? Role::home_sum : Role::node_sum);
   };
   // Reading these again for each job keeps all that follows from them out of the sum's registers.
-  Shift& shift = block.shared.shifts[warp_id()];
+  Shift& shift = block.shared.shifts[own_warp()];
   if (lane_id() == 0) {
     const Channel channel = Route(block).channel(duty.channel());
     const int jobs = is_last(duty.role())            ? block.tokens_in(duty.channel())
@@ -188,11 +206,11 @@ __device__ __forceinline__ bool sum(const Block& block, Duty duty) {
     __syncwarp();
     duty = {shift.duty};
     const int job = draw(block, duty.team());
-    if (job >= shift.jobs) return true;
+    if (job >= shift.jobs) break;
     char* out = nullptr;
     bool ok;
     if (duty.role() == Role::rank_sum)
-      ok = rank_sum(block, worker, duty.channel(), shift.first_entry, job, credits, out);
+      ok = rank_sum(block, worker, duty.channel(), shift, job, credits, out);
     else if (!Rail::kPresent || duty.role() == Role::node_sum)
       ok = node_sum(block, worker, duty.channel(), job, out);
     else
@@ -200,9 +218,11 @@ __device__ __forceinline__ bool sum(const Block& block, Duty duty) {
     if (!ok) return false;
     if (!out) continue;
     const Terms terms = duty.role() == Role::rank_sum ? Terms::expert_rows : Terms::partial_sums;
-    sum_rows(worker, out, whole_row(block), terms, kAgain);
-    if (!is_last(duty.role())) worker.settle();
+    sum_rows<List::nested>(worker, out, whole_row(block), terms, kAgain);
+    if (Rail::kPresent && duty.role() == Role::node_sum) worker.settle();
   }
+  worker.settle();
+  return true;
 }
 
 }  // namespace hep

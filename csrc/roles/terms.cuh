@@ -23,9 +23,11 @@ __device__ __forceinline__ void list_expert_rows(const Block& block, Worker& wor
 
 // What a rank tells the reader of its partial sum for a token: where to find it.
 struct alignas(16) Tip {
-  enum Place : u32 { kNone, kSummed, kInPlace } place;
+  enum Place : u32 { kNone, kSummed, kInPlace, kEntry } place;
   u32 weight;
-  i64 offset;  // In a region if summed. In place, from the start of the experts' output.
+  // In a region if summed. In place, from the start of the experts' output. An entry's number if
+  // the reader, on the same rank, is to sum its rows.
+  i64 offset;
 };
 
 // The tip for the rows that `list_expert_rows` found, whose sum would go to `offset`. A lone row
@@ -97,6 +99,7 @@ struct Holders {
     };
     set(lane_id(), low);
     set(lane_id() + kWarpSize, high);
+    __syncwarp();
   }
 };
 

@@ -54,7 +54,7 @@ __device__ __forceinline__ bool trade_weights(const Block& block) {
   __syncthreads();
 
   bool ok = true;
-  ROLLED for (int step = 1 + warp_id(); ok && step < world.ranks; step += kWarps) {
+  ROLLED for (int step = 1 + own_warp(); ok && step < world.ranks; step += kWarps) {
     ok = send_weights(block, (world.rank + step) % world.ranks);
   }
   ROLLED for (int rank = threadIdx.x; ok && rank < world.ranks; rank += kThreads) {
@@ -67,7 +67,7 @@ __device__ __forceinline__ bool trade_weights(const Block& block) {
     });
   }
   ptx::fence_async_global();
-  return __syncthreads_and(ok);
+  return all_in_block(ok);
 }
 
 }  // namespace hep

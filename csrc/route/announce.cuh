@@ -38,7 +38,8 @@ __device__ __forceinline__ void number_slots(const Block& block, Histogram histo
   const Greeting greeting = own_greeting(block, blockIdx.x);
   const int stride = slot_stride(world);
   ROLLED for (int base = begin * stride; base < end * stride; base += kWarpSize) {
-    const int place = base + lane_id(), index = place / stride, slot = place % stride;
+    const u32 place = base + lane_id();
+    const int index = place / stride, slot = place % stride;
     const bool real = index < end && slot < world.top_k;
     const u32 pair = (block.first_token(blockIdx.x) + index) * world.top_k + slot;
     const i64 id = real ? load_id(block.call, pair) : -1;
@@ -64,8 +65,8 @@ __device__ __forceinline__ void shift_ordinals(const Block& block, const u32* ea
   const World& world = block.world;
   const Placement placement(block);
   const Greeting greeting = own_greeting(block, blockIdx.x);
-  ROLLED for (int pair = begin * world.top_k + lane_id(); pair < end * world.top_k;
-              pair += kWarpSize) {
+  ROLLED for (u32 pair = begin * world.top_k + lane_id();
+              pair < static_cast<u32>(end * world.top_k); pair += kWarpSize) {
     u32 seat = greeting.seats(pair / world.top_k)[pair % world.top_k];
     const u32 ordinal = greeting.ordinals(0)[pair];
     if (seat == kNobody) continue;
@@ -75,38 +76,67 @@ __device__ __forceinline__ void shift_ordinals(const Block& block, const u32* ea
   }
 }
 
-// The whole block calls it. Each of its first warps takes a run of tokens and a histogram.
-// `owners`, if given, gets the rank that each slot chose.
+// Starts what routing will touch on its way from memory. The whole block calls it.
+__device__ __forceinline__ void prefetch_ids(const Block& block) {
+  const Call& call = block.call;
+  if (!call.routes || !(call.phases & kGreet)) return;
+  const i64 token_bytes = block.world.top_k * call.id_bytes;
+  prefetch_lines(static_cast<const char*>(call.ids) + block.first_token(blockIdx.x) * token_bytes,
+                 block.tokens_in(blockIdx.x) * token_bytes);
+  if (blockIdx.x == gridDim.x - 1) prefetch_lines(block.world.expert_rows, 8 * block.world.experts);
+  prefetch_lines(call.placement, 8 * (block.world.experts + block.world.ranks));
+}
+
+// The whole block calls it, each worker once its slot is free. The last workers, which are the last
+// to get other work, each take a run of tokens. `owners`, if given, gets the rank that each slot
+// chose.
 __device__ __forceinline__ void announce(const Block& block, u16* owners = nullptr) {
+  constexpr u32 kSlotWords = kSlotBytes / 4;
   const World& world = block.world;
-  const int seats = world.experts + world.ranks, words = seats + world.ranks;
+  const u32 seats = world.experts + world.ranks, words = seats + world.ranks;
+  // A histogram lies in its worker's slot. One that is larger takes the slots of others too.
+  const u32 pitch = round_up(words, kSlotWords);
   const int tokens = block.tokens_in(blockIdx.x);
-  const int steps = ceil_div(tokens * slot_stride(world), kWarpSize);
-  const int warps = max(1, min(min(kWarps, kScratchWords / words), steps));
-  ROLLED for (int word = threadIdx.x; word < warps * words; word += kThreads) {
-    block.scratch()[word] = 0;
+  int warps = min(kWorkers, max(1, ceil_div(tokens * slot_stride(world), 2 * kWarpSize)));
+  if (rarely(pitch > kSlotWords)) {
+    warps = min(warps, static_cast<int>(kWorkers * kSlotWords / pitch));
+    __syncthreads();
   }
-  __syncthreads();
+  const auto counts_of = [&](int number) {
+    return block.scratch() + kWorkers * kSlotWords - (number + 1) * pitch;
+  };
 
-  const int run = ceil_div(tokens, warps);
-  const int begin = min(tokens, warp_id() * run), end = min(tokens, begin + run);
-  u32* counts = block.scratch() + min(warp_id(), warps - 1) * words;
-  number_slots(block, {counts, counts + seats}, begin, end, owners);
-  __syncthreads();
-
-  ROLLED for (int seat = threadIdx.x; seat < seats; seat += kThreads) {
-    u32 total = 0;
-    ROLLED for (int warp = 0; warp < warps; ++warp) {
-      u32& count = block.scratch()[warp * words + seat];
-      const u32 own = count;
-      count = total;
-      total += own;
+  const int number = kWorkers - 1 - own_warp();
+  u32* totals = own_greeting(block, blockIdx.x).counts();
+  int begin = 0, end = 0;
+  if (number >= 0 && number < warps) {
+    u32* counts = counts_of(number);
+    ROLLED for (u32 word = lane_id(); word < words; word += kWarpSize) { counts[word] = 0; }
+    __syncwarp();
+    const int run = ceil_div<u32>(tokens, warps);
+    begin = min(tokens, number * run);
+    end = min(tokens, begin + run);
+    number_slots(block, {counts, counts + seats}, begin, end, owners);
+    ROLLED for (u32 seat = lane_id(); warps == 1 && seat < seats; seat += kWarpSize) {
+      totals[seat] = counts[seat];
     }
-    own_greeting(block, blockIdx.x).counts()[seat] = total;
   }
-  __syncthreads();
 
-  if (warp_id() > 0) shift_ordinals(block, counts, begin, end);
+  if (warps > 1) {
+    __syncthreads();
+    ROLLED for (u32 seat = threadIdx.x; seat < seats; seat += kThreads) {
+      u32 total = 0;
+      ROLLED for (int earlier = 0; earlier < warps; ++earlier) {
+        u32& count = counts_of(earlier)[seat];
+        const u32 own = count;
+        count = total;
+        total += own;
+      }
+      totals[seat] = total;
+    }
+    __syncthreads();
+    if (begin > 0) shift_ordinals(block, counts_of(number), begin, end);
+  }
   ptx::fence_async_shared();  // The scratch becomes slots again.
   __syncthreads();
 }

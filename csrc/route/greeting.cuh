@@ -56,7 +56,7 @@ __device__ __forceinline__ i64 flag_offset(const Block& block, i64 words, int se
 
 // A new routing needs the counts of all channels. Other calls hear only their own.
 struct Heard {
-  int first, count;
+  u32 first, count;
 
   __device__ explicit Heard(const Call& call)
       : first(call.routes ? 0 : blockIdx.x), count(call.routes ? gridDim.x : 1) {}
@@ -68,42 +68,40 @@ __device__ __forceinline__ i64 load_id(const Call& call, i64 pair) {
   return static_cast<const short*>(call.ids)[pair];
 }
 
-// Completes this channel's greeting. The whole block calls it.
-__device__ __forceinline__ void write_heading(const Block& block) {
+__device__ __forceinline__ Heading heading_of(const Block& block) {
   const Call& call = block.call;
-  if (threadIdx.x == 0) {
-    Heading heading{signature_of(block.world, call),
-                    block.first_token(blockIdx.x),
-                    block.tokens_in(blockIdx.x),
-                    call.lends,
-                    0,
-                    call.ticket};
-    if (const u32 pair = block.shared.first_bad_pair; rarely(pair != ~0u)) {
-      heading.said = kBadId;
-      heading.bad_token = pair / block.world.top_k;
-      heading.detail = load_id(call, pair);
-    } else if (!call.routes && call.route) {
-      const Channel& channel = Route(block).channel(blockIdx.x);
-      if (channel.overflowed) heading.said = kOverflowed;
-      if (kMasking && channel.generation != generation(block.world)) heading.said = kStale;
-    }
-    own_greeting(block, blockIdx.x).heading() = heading;
+  Heading heading{signature_of(block.world, call),
+                  block.first_token(blockIdx.x),
+                  block.tokens_in(blockIdx.x),
+                  call.lends,
+                  0,
+                  call.ticket};
+  if (const u32 pair = block.shared.first_bad_pair; rarely(pair != ~0u)) {
+    heading.said = kBadId;
+    heading.bad_token = pair / block.world.top_k;
+    heading.detail = load_id(call, pair);
+  } else if (!call.routes && call.route) {
+    const Channel& channel = Route(block).channel(blockIdx.x);
+    if (channel.overflowed) heading.said = kOverflowed;
+    if (kMasking && channel.generation != generation(block.world)) heading.said = kStale;
   }
-  __syncthreads();
+  return heading;
 }
 
-// Calls `copy(offset, bytes)` for the parts of the greeting that ranks [first, end) need.
-template <class Copy>
-__device__ __forceinline__ bool for_each_part(const Block& block, int first, int end, Copy copy) {
-  if (!block.call.routes) return copy(0, sizeof(Heading));
-  const World& world = block.world;
-  const Placement placement(block);
-  const int from = placement.first_seat[first] * 4 & ~15;
-  const int to = round_up<int>(placement.first_seat[end] * 4, 16);
-  const int ordinal_bytes = round_up(block.tokens_in(blockIdx.x) * world.top_k * 4, 16);
-  return copy(0, world.greeting_ordinals + ordinal_bytes) &&
-         copy(world.greeting_counts + from, to - from);
-}
+// The bytes of the greeting that ranks [first, end) need: its front, and some of its counts.
+struct Parts {
+  int front = sizeof(Heading), counts_at = 0, counts = 0;
+
+  __device__ Parts(const Block& block, int first, int end) {
+    if (!block.call.routes) return;
+    const World& world = block.world;
+    const Placement placement(block);
+    const int from = placement.first_seat[first] * 4 & ~15;
+    front = world.greeting_ordinals + round_up(block.tokens_in(blockIdx.x) * world.top_k * 4, 16);
+    counts_at = world.greeting_counts + from;
+    counts = round_up<int>(placement.first_seat[end] * 4, 16) - from;
+  }
+};
 
 __device__ __forceinline__ Rail rail_of(const Block& block, int channel) {
   return {block.world.region, block.world.rail_state, channel};
@@ -119,7 +117,8 @@ __device__ __forceinline__ bool post_greeting(const Block& block, int peer, int 
   const auto put = [&](int offset, int bytes) {
     return rail.put(block.watch, peer, to + offset, from + offset, bytes);
   };
-  return for_each_part(block, first, end, put) &&
+  const Parts parts(block, first, end);
+  return put(0, parts.front) && (!parts.counts || put(parts.counts_at, parts.counts)) &&
          rail.signal(block.watch, peer,
                      flag_offset(block, block.world.greeted, mailbox, blockIdx.x), block.epoch());
 }
@@ -136,17 +135,18 @@ __device__ __forceinline__ bool await_flag(const Block& block, i64 offset, int r
   return ok;
 }
 
-// The block waits for the flags of ranks [first_rank, first_rank + senders).
-__device__ __forceinline__ bool await_flags(const Block& block, i64 words, int first_rank,
-                                            int senders) {
+// The block waits for the flags of its node's ranks.
+__device__ __forceinline__ bool await_hellos(const Block& block) {
+  const World& world = block.world;
   const Heard heard(block.call);
   bool ok = true;
-  ROLLED for (int flag = threadIdx.x; ok && flag < senders * heard.count; flag += kThreads) {
-    const int sender = flag / heard.count, channel = heard.first + flag % heard.count;
-    ok = await_flag(block, flag_offset(block, words, sender, channel), first_rank + sender,
-                    blockIdx.x == 0 && channel == 0);
+  ROLLED for (u32 flag = threadIdx.x; ok && flag < world.node_size * heard.count;
+              flag += kThreads) {
+    const int local = flag / heard.count, channel = heard.first + flag % heard.count;
+    ok = await_flag(block, flag_offset(block, world.hello, local, channel),
+                    world.first_rank + local, blockIdx.x == 0 && channel == 0);
   }
-  return __syncthreads_and(ok);
+  return all_in_block(ok);
 }
 
 // A thread sets a flag of a rank in this node, after all that the block has written.
@@ -158,6 +158,15 @@ __device__ __forceinline__ void set_flag(const Block& block, int local, i64 offs
     ptx::store_release<kNvlink>(word, block.epoch());
 }
 
+// Sets a flag on every rank of the node. The whole block calls it. This rank's own is set by
+// another warp than the rest, or one fence would wait for the other.
+__device__ __forceinline__ void tell_node(const Block& block, i64 offset) {
+  const int thread = threadIdx.x;
+  const bool own = thread == kThreads - 1;
+  if (own || (thread < block.world.node_size && thread != block.local()))
+    set_flag(block, own ? block.local() : thread, offset);
+}
+
 // Tells the host who said what, unless it has yet to take an earlier fault.
 __device__ __forceinline__ void report_skip(const Block& block) {
   const World& world = block.world;
@@ -166,7 +175,7 @@ __device__ __forceinline__ void report_skip(const Block& block) {
   const Heard heard(block.call);
   ROLLED for (int source = threadIdx.x; source < world.ranks; source += kThreads) {
     Heading heading{};
-    ROLLED for (int channel = 0; channel < heard.count && heading.said != kBadId; ++channel) {
+    ROLLED for (u32 channel = 0; channel < heard.count && heading.said != kBadId; ++channel) {
       heading = greeting_of(block, world.sources[source], heard.first + channel).heading();
     }
     world.said[source] = heading.said;
@@ -178,35 +187,49 @@ __device__ __forceinline__ void report_skip(const Block& block) {
     ptx::store_release<Scope::sys>(&record.fault, static_cast<u64>(Fault::skipped));
 }
 
-// Reads the greetings that have arrived. False, on all ranks alike, if the call must be skipped.
-__device__ __forceinline__ bool all_agree(const Block& block) {
+// Reads each greeting once `await(source, channel)` has seen it arrive. False if a wait failed, or
+// on all ranks alike if the call must be skipped.
+template <class Await>
+__device__ __forceinline__ bool all_agree(const Block& block, Await await) {
   const World& world = block.world;
   const Heard heard(block.call);
-  bool agree = true;
-  ROLLED for (int item = threadIdx.x; item < world.ranks * heard.count; item += kThreads) {
-    const int source = item / heard.count, channel = heard.first + item % heard.count;
-    const Heading heading = greeting_of(block, world.sources[source], channel).heading();
+  bool agree = true, ok = true;
+  ROLLED for (u32 item = threadIdx.x; item < world.ranks * heard.count; item += kThreads) {
+    const u32 source = item / heard.count, channel = heard.first + item % heard.count;
+    const Greeting greeting = greeting_of(block, world.sources[source], channel);
+    if (!(ok = await(source, channel))) break;
+    const Heading heading = greeting.heading();
     agree &= heading.said == signature_of(world, block.call) || is_masked(world, source);
     if (channel != blockIdx.x) continue;
     // A replayed graph may have used the lane between a started call's halves, unseen by the host.
-    agree &= source != world.rank || heading.detail == block.call.ticket;
+    agree &= static_cast<int>(source) != world.rank || heading.detail == block.call.ticket;
     atomicMax(&block.shared.longest, static_cast<u32>(heading.tokens));
     if (const int local = source - world.first_rank; block.in_node(source))
-      block.shared.lent[local] = world.buffers[heading.lends * world.node_size + local];
+      block.shared.lent[local] =
+          heading.lends ? world.buffers[heading.lends * world.node_size + local] : nullptr;
   }
-  const bool disagree = !__syncthreads_and(agree), refused = block.call.signature == kRefused;
+  if (!all_in_block(ok)) return false;
+  const bool disagree = !all_in_block(agree);
   // A rank that refused has raised its own error already.
-  if (rarely(disagree) && blockIdx.x == 0 && !refused) report_skip(block);
-  return !disagree && !refused;
+  if (block.call.signature == kRefused) return false;
+  if (!rarely(disagree)) return true;
+  if (blockIdx.x == 0) report_skip(block);
+  return false;
+}
+
+__device__ __forceinline__ bool all_agree(const Block& block) {
+  return all_agree(block, [](int, int) { return true; });
 }
 
 // A streamed call's greetings cross each rail once. Forwarders then tell their nodes, whose ranks
 // read the greetings where they lie.
 __device__ __forceinline__ bool exchange_greetings(const Block& block) {
   const World& world = block.world;
+  if (threadIdx.x == 0) own_greeting(block, blockIdx.x).heading() = heading_of(block);
+  __syncthreads();
   if constexpr (Rail::kPresent) {
     bool ok = true;
-    ROLLED for (int number = warp_id(); ok && number < home_link_count(world); number += kWarps) {
+    ROLLED for (int number = own_warp(); ok && number < home_link_count(world); number += kWarps) {
       const Link link = world.home_links[number];
       ok = post_greeting(block, link.peer, link.far, link.first_rank, link.end_rank);
     }
@@ -216,11 +239,10 @@ __device__ __forceinline__ bool exchange_greetings(const Block& block) {
       ok = await_flag(block, flag_offset(block, world.greeted, link.near, blockIdx.x), link.peer,
                       blockIdx.x == 0);
     }
-    if (!__syncthreads_and(ok)) return false;
+    if (!all_in_block(ok)) return false;
   }
-  if (static_cast<int>(threadIdx.x) < world.node_size)
-    set_flag(block, threadIdx.x, flag_offset(block, world.hello, block.local(), blockIdx.x));
-  return await_flags(block, world.hello, world.first_rank, world.node_size);
+  tell_node(block, flag_offset(block, world.hello, block.local(), blockIdx.x));
+  return await_hellos(block);
 }
 
 }  // namespace hep

@@ -17,49 +17,64 @@ __device__ __forceinline__ int count_before(const Block& block, bool yes, int& t
   return before + __popc(lanes & lanes_below());
 }
 
-// A thread fills in the targets of an entry, and returns its plain row.
-__device__ __forceinline__ int write_targets(const Block& block, const Tally& tally, int source,
-                                             const u16* seats, const u32* ordinals, u64 mine,
-                                             int* targets) {
-  const bool plain = block.call.layout == kPlain;
-  const int plain_row = plain ? tally.row(source, tally.experts, ordinals[__ffsll(mine) - 1]) : 0;
-  ROLLED for (int slot = 0; slot < block.world.top_k; ++slot) {
-    if (!(mine >> slot & 1)) targets[slot] = kElsewhere;
+// A token of this channel on some source, as a thread holds it. Items count them by position.
+struct Offer {
+  Entry entry{};
+  const u16* seats = nullptr;
+  const u32* ordinals = nullptr;
+  u64 mine = 0;  // The slots that chose this rank.
+
+  __device__ Offer(const Block& block, const Tally& tally, u32 item, u32 items) {
+    if (item >= items) return;
+    const int index = item / block.world.ranks, source = item % block.world.ranks;
+    const Source from = block.world.sources[source];
+    const Greeting greeting = greeting_of(block, from, blockIdx.x);
+    const Heading heading = greeting.heading();
+    entry = {block.position(index, source), heading.first_token + index, static_cast<u16>(from.via),
+             static_cast<u16>(from.mailbox), 0};
+    seats = greeting.seats(index);
+    ordinals = greeting.ordinals(index);
+    // Seats past the source's tokens are stale. Loading them anyway saves a trip.
+    mine = slots_within(block.world, seats, tally.first_seat, tally.first_seat + tally.experts);
+    if (index >= heading.tokens) mine = 0;
+    if (mine) ptx::prefetch(ordinals);
   }
-  ROLLED for (; mine; mine &= mine - 1) {
-    const int slot = __ffsll(mine) - 1, expert = seats[slot] - tally.first_seat;
+};
+
+// A thread writes an offer as entry `number`, with its targets.
+__device__ __forceinline__ void write_entry(const Block& block, const Tally& tally, Offer offer,
+                                            int number) {
+  const bool plain = block.call.layout == kPlain;
+  const int source = block.source_at(offer.entry.position);
+  int& plain_row = offer.entry.plain_row;
+  if (plain) plain_row = tally.row(source, tally.experts, offer.ordinals[__ffsll(offer.mine) - 1]);
+  *Route(block).entry(number) = offer.entry;
+
+  int* targets = Route(block).targets(number);
+  constexpr u32 kWord = static_cast<u32>(kElsewhere);
+  ROLLED for (int slot = 0; slot < block.world.top_k; slot += 4) {
+    *reinterpret_cast<uint4*>(targets + slot) = make_uint4(kWord, kWord, kWord, kWord);
+  }
+  ROLLED for (u64 mine = offer.mine; mine; mine &= mine - 1) {
+    const int slot = __ffsll(mine) - 1, expert = offer.seats[slot] - tally.first_seat;
     if (plain)
       targets[slot] = plain_row == kDropped ? kDropped : expert;
     else
-      targets[slot] = tally.row(source, expert, ordinals[slot]);
+      targets[slot] = tally.row(source, expert, offer.ordinals[slot]);
   }
-  return plain_row;
 }
 
-// Lists the tokens that come to this rank in this channel. Returns how many there are.
-__device__ __forceinline__ int list_entries(const Block& block, const Tally& tally, u32 longest) {
-  const World& world = block.world;
-  const Route route(block);
+// Lists the tokens that come to this rank in this channel, given each thread's first `offer`.
+// Returns how many there are.
+__device__ __forceinline__ int list_entries(const Block& block, const Tally& tally, Offer offer,
+                                            u32 items) {
   int entries = 0;
-  ROLLED for (u32 base = 0; base < longest * world.ranks; base += kThreads) {
-    const int index = (base + threadIdx.x) / world.ranks,
-              source = (base + threadIdx.x) % world.ranks;
-    const Source from = world.sources[source];
-    const Greeting greeting = greeting_of(block, from, blockIdx.x);
-    const Heading heading = greeting.heading();
-    // Seats past the source's tokens are stale. Loading them anyway saves a trip.
-    const u16* seats = greeting.seats(min(index, static_cast<int>(longest) - 1));
-    u64 mine = slots_within(world, seats, tally.first_seat, tally.first_seat + tally.experts);
-    if (index >= heading.tokens) mine = 0;
-
-    const int number = *tally.entries_before + count_before(block, mine != 0, entries);
-    if (!mine) continue;
-    const int plain_row = write_targets(block, tally, source, seats, greeting.ordinals(index), mine,
-                                        route.targets(number));
-    *route.entry(number) = {block.position(index, source), heading.first_token + index,
-                            static_cast<u16>(from.via), static_cast<u16>(from.mailbox), plain_row};
+  ROLLED for (u32 next = kThreads;; next += kThreads) {
+    const int number = *tally.entries_before + count_before(block, offer.mine != 0, entries);
+    if (offer.mine) write_entry(block, tally, offer, number);
+    if (next >= items) return entries;
+    offer = Offer(block, tally, next + threadIdx.x, items);
   }
-  return entries;
 }
 
 // Records where the tokens of each stream went, so that this rank can gather their sums.
@@ -79,10 +94,11 @@ __device__ __forceinline__ void list_owners(const Block& block, int longest, boo
   }
 }
 
-// Every block writes the same gaps, so that none waits for another.
+// Every block writes the same gaps, so that none waits for another. Its middle warps are idle.
 __device__ __forceinline__ void list_gaps(const Block& block, const Tally& tally) {
   const bool plain = block.call.layout == kPlain;
-  ROLLED for (int column = threadIdx.x; column < tally.columns; column += kThreads) {
+  ROLLED for (int column = (threadIdx.x + kThreads / 2) % kThreads; column < tally.columns;
+              column += kThreads) {
     Gap gap{0, 0};
     if (column == tally.experts)
       gap = {static_cast<int>(plain ? tally.kept(column) : tally.start(column)), block.call.rows};
@@ -93,29 +109,28 @@ __device__ __forceinline__ void list_gaps(const Block& block, const Tally& tally
   }
 }
 
-// The whole block calls it, once it has counted. A skipped call gets an empty routing.
-__device__ __forceinline__ void build_route(const Block& block, const Tally& tally, bool skipped,
-                                            bool has_owners) {
-  const int longest = skipped ? block.tokens_in(blockIdx.x) : block.shared.longest;
-  // The last block has the fewest tokens.
-  if (blockIdx.x == gridDim.x - 1) summarise(block, tally);
-  list_gaps(block, tally);
-  if (skipped || !has_owners) list_owners(block, longest, skipped);
-  const int entries = skipped ? 0 : list_entries(block, tally, longest);
-  if (threadIdx.x == 0)
-    Route(block).channel(blockIdx.x) = {static_cast<int>(*tally.entries_before), entries, longest,
-                                        tally.overflows() && !block.call.drop,
-                                        generation(block.world)};
-}
-
 // The destination's half of routing, as far as this launch takes it. The whole block calls it.
-// `has_owners` says that `announce` has written all the owners that the route needs.
+// `has_owners` says that `announce` has written all the owners that the route needs. A skipped call
+// gets an empty routing.
 __device__ __forceinline__ void receive_routing(const Block& block, bool skipped,
                                                 bool has_owners = false) {
+  const Call& call = block.call;
   const Tally tally(block);
+  const int longest = skipped ? block.tokens_in(blockIdx.x) : block.shared.longest;
+  const u32 items = skipped || !call.route ? 0 : longest * block.world.ranks;
+  const Offer first(block, tally, threadIdx.x, items);  // While other warps count.
   tally.count(skipped);
-  if (block.call.phases & kCount && blockIdx.x == 0) report_counts(block, tally, skipped);
-  if (block.call.route) build_route(block, tally, skipped, has_owners);
+  if (call.phases & kCount && blockIdx.x == 0) report_counts(block, tally, skipped);
+  if (call.route) {
+    // The last block has the fewest tokens.
+    if (blockIdx.x == gridDim.x - 1) summarise(block, tally);
+    list_gaps(block, tally);
+    if (skipped || !has_owners) list_owners(block, longest, skipped);
+    const int entries = list_entries(block, tally, first, items);
+    if (threadIdx.x == kThreads - 1)
+      Route(block).channel(blockIdx.x) = {static_cast<int>(*tally.entries_before), entries, longest,
+                                          tally.overflows() && !call.drop, generation(block.world)};
+  }
   ptx::fence_async_shared();  // The scratch becomes slots again.
   __syncthreads();
 }

@@ -90,6 +90,12 @@ struct Route {
   }
 
   __device__ int* targets(int number) const { return reinterpret_cast<int*>(entry(number) + 1); }
+
+  // Fetches an entry that the team will soon draw. Narrow rows take no longer than their entry.
+  __device__ void look_ahead(int first_entry, int entries, int job) const {
+    constexpr int kJobs = 32;
+    if (job + kJobs < entries) ptx::prefetch(entry(first_entry + job + kJobs));
+  }
 };
 
 // An entry as a warp holds it: lane k has the targets of slots k and k + 32.

@@ -31,15 +31,22 @@ struct Tally {
   // The whole block calls it. A call that is skipped has no rows.
   __device__ void count(bool skipped) const {
     const World& world = block.world;
-    ROLLED for (int cell = threadIdx.x; cell < world.ranks * columns; cell += kThreads) {
+    ROLLED for (u32 cell = thread_from_end(); cell < static_cast<u32>(world.ranks * columns);
+                cell += kThreads) {
       const u32* first = greeting_of(block, world.sources[cell / columns], 0).counts() +
                          first_seat + cell % columns;
+      const u32 channels = skipped ? 0 : gridDim.x, pitch = world.greeting_bytes / 4;
       u32 total = 0, earlier = 0;
-#pragma unroll 8
-      for (u32 channel = 0; channel < (skipped ? 0 : gridDim.x); ++channel) {
-        const u32 rows = first[static_cast<i64>(channel) * world.greeting_bytes / 4];
-        total += rows;
-        earlier += channel < blockIdx.x ? rows : 0;
+      ROLLED for (u32 base = 0; base < channels; base += kBatch) {
+        u32 rows[kBatch];
+#pragma unroll
+        for (u32 step = 0; step < kBatch; ++step)
+          rows[step] = base + step < channels ? first[(base + step) * pitch] : 0;
+#pragma unroll
+        for (u32 step = 0; step < kBatch; ++step) {
+          total += rows[step];
+          if (base + step < blockIdx.x) earlier += rows[step];
+        }
       }
       sent[cell] = total;
       before[cell] = earlier;
@@ -58,7 +65,7 @@ struct Tally {
     }
     __syncthreads();
 
-    if (warp_id() == 0) lay_out();
+    if (own_warp() == 0) lay_out();
     __syncthreads();
   }
 
@@ -88,6 +95,8 @@ struct Tally {
   }
 
  private:
+  static constexpr u32 kBatch = 16;  // Channels whose counts a thread fetches in one trip.
+
   __device__ void lay_out() const {
     u32 end = 0, busiest = 0;
     ROLLED for (int base = 0; base < experts; base += kWarpSize) {
@@ -153,19 +162,22 @@ __device__ __forceinline__ void summarise(const Block& block, const Tally& tally
   u32* counts = reinterpret_cast<u32*>(call.summary) + 1;
   u32* offsets = counts + tally.experts;
   const bool plain = call.layout == kPlain;
-  ROLLED for (int column = threadIdx.x; column < tally.columns; column += kThreads) {
+  ROLLED for (int column = thread_from_end(); column < tally.columns; column += kThreads) {
     const bool is_expert = column < tally.experts;
     offsets[column] = tally.start(column);
     if (const u32 lost = tally.counts[column] - tally.kept(column); lost && is_expert != plain)
       atomicAdd(&world.counters->dispatch_dropped, static_cast<u64>(lost));
-    if (!is_expert) continue;
+    if (!is_expert) {
+      call.summary[0] = tally.demand();
+      continue;
+    }
     counts[column] = plain ? tally.counts[column] : tally.kept(column);
     const u32 expert = Placement(block).by_seat[tally.first_seat + column] & 0xffff;
     atomicAdd(world.expert_rows + expert, static_cast<u64>(tally.counts[column]));
   }
-  if (threadIdx.x == 0) call.summary[0] = tally.demand();
   if (!rarely(tally.overflows())) return;
 
+  __syncthreads();
   if (plain) recount_plain(block, tally, counts);
   FaultRecord& record = world.report->fault;
   if (threadIdx.x == 0 && !call.drop && ptx::load_relaxed(&record.fault) == 0) {

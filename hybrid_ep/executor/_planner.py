@@ -100,8 +100,16 @@ def _combine_stages(tuning: Tuning, rails: bool) -> tuple[Stage, ...]:
 def _decode_stages(tuning: Tuning, rails: bool) -> tuple[Stage, ...]:
     sms = tuning.decode_sms
     stages = (
-        Stage("push", "nvlink", tuning.nvlink_scope, sms, "store each row in its rank's slot"),
+        Stage(
+            "push", "nvlink", tuning.nvlink_scope, sms, "stage each row, or store each sum at home"
+        ),
         Stage("put", "rail", tuning.rail_scope, sms, "straight to the rank, with no forwarder"),
-        Stage("receive", "local", tuning.bypass_scope, sms, "lay the slots out, or sum them"),
+        Stage(
+            "receive",
+            "local",
+            tuning.bypass_scope,
+            sms,
+            "pull the rows into place, or sum the slots",
+        ),
     )
     return tuple(stage for stage in stages if rails or stage.link != "rail")

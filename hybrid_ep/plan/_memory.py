@@ -126,7 +126,8 @@ def _decode_lane(cluster: Cluster, shape: Shape, tuning: Tuning) -> Lane:
         **_area(shape, "inbox", slots),
         **_area(shape, "outbox", slots if len(cluster.nodes) > 1 else 0),
     }
-    return Lane(channels, channel_tokens, cluster.ranks, 0, greeting, *_pack(doubled, {}))
+    single = {"marks": channels * _WORD}
+    return Lane(channels, channel_tokens, cluster.ranks, 0, greeting, *_pack(doubled, single))
 
 
 def _greeting(cluster: Cluster, shape: Shape, tokens: int) -> Greeting:

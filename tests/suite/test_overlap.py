@@ -1,5 +1,6 @@
 """Started calls, mixed protocols and ranks that drift apart."""
 
+import time
 from unittest import mock
 
 import pytest
@@ -45,7 +46,11 @@ def test_a_replay_over_an_unfinished_call_is_an_error(world):
     replayed, eager = (Trip(rig, seed, 4, low_latency=True) for seed in (1, 2))
     lane = rig.ep._backend._runtime.decode[0]
     with mock.patch.object(lane, "dispatch", wraps=lane.dispatch) as kernel:
-        got = replayed.dispatch(start=True).wait()
+        started = replayed.dispatch(start=True)
+        time.sleep(
+            0.1 * (world.rank == 0)
+        )  # The others must not send over what it has yet to read.
+        got = started.wait()
     pending = eager.dispatch(start=True)
     got.x.zero_()
     for launch in kernel.call_args_list:

@@ -97,16 +97,12 @@ class Traffic:
             loaded = rows + self._sums.received + rail.received
             return Work(loaded * size, (self._sums.sent + rail.sent + tokens) * size, by_nic)
         given = self.plan.shape.row_bytes if self.mode.cast else size
-        # Decode pushes a row to each rank. Otherwise it is staged once, and each rank pulls it.
-        staged = self._pushes() if self.mode.low_latency else tokens
-        return Work(tokens * given + self._visits * size, (staged + rows) * size, by_nic)
+        # A row is staged once, and each rank pulls it.
+        return Work(tokens * given + self._visits * size, (tokens + rows) * size, by_nic)
 
     def memory_bytes(self, call: Call) -> float:
         """Reads plus writes, over all ranks."""
         return float(sum(part.sum() for part in self.work(call)))
-
-    def _pushes(self) -> np.ndarray:
-        return self._visits + sum(flow.sent - flow.received for flow in self._rows.values())
 
     def _add(self, source: int, demand: Demand) -> None:
         plain, ranks = self.mode.layout == "plain", np.arange(len(self._node_of))

@@ -60,6 +60,11 @@ inline void store_release_block(u32* word, u32 value) {
   *word = value;
 }
 
+inline u32 uniform(u32 value) {
+  if (__shfl_sync(kAllLanes, value, 0) != value) emulator::die("the lanes' values differ");
+  return value;
+}
+
 // ---- Bulk copies
 
 using emulator::barrier_expect;
@@ -75,6 +80,7 @@ inline void bulk_load(void* shared, const void* global, u32 bytes, u64* barrier,
   emulator::bulk_load(shared, global, bytes, barrier);
 }
 
+inline void prefetch(const void*) {}
 inline void bulk_prefetch(const void*, u32) {}
 
 inline void bulk_store(void* global, const void* shared, u32 bytes, u64) {
