@@ -137,7 +137,7 @@ STORES_READ = matching(r"cp\.async\.bulk\.wait_group")
 STORES_LANDED = matching(r"cp\.async\.bulk\.wait_group$")
 SHARED_FENCE = matching(r"fence\.proxy\.async\.shared")
 GLOBAL_FENCE = matching(r"fence\.proxy\.async\.global")
-RELEASE = matching(r"st\.release")
+RELEASE = matching(r"st\.release", outside=["fail"])  # A failure's report brings no rows.
 TRANSPORT = ("ibgda",)
 
 

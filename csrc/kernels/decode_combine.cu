@@ -21,14 +21,17 @@ __device__ __forceinline__ Slot outgoing_slot(const Block& block, int home, int 
 
 // Sums each entry's rows into its home's slot. Only a home in this node gets a tip, and may read a
 // row in place. For the others the sum goes into the outbox.
-__device__ __forceinline__ void push_sums(const Block& block, Worker& worker, Channel channel) {
+__device__ __forceinline__ bool push_sums(const Block& block, Worker& worker, Channel channel) {
   const World& world = block.world;
+  const bool weighs = block.call.phases & kWeigh;
+  bool ok = true;
   for_each_share(block, kSending, channel.entries, /*rounds=*/2, [&](int job, Span span) {
     const HeldEntry entry(Route(block), channel.first_entry + job);
     const int home = entry.mailbox, index = block.index_at(entry.position);
     const Slot slot = outgoing_slot(block, home, index);
-    list_expert_rows(block, worker, entry,
-                     block.call.phases & kWeigh ? landed_weights(block, home, index) : nullptr);
+    ok = ok && (!weighs || await_weights(block, home));
+    if (!ok) return;
+    list_expert_rows(block, worker, entry, weighs ? landed_weights(block, home, index) : nullptr);
     const bool near = !Rail::kPresent || block.in_node(home);
     const Tip tip = tip_for(block, worker, home == world.rank, 0);
     if (near && lane_id() == 0) tip_at(block, home - world.first_rank, world.rank, index) = tip;
@@ -38,6 +41,7 @@ __device__ __forceinline__ void push_sums(const Block& block, Worker& worker, Ch
       return_values(block, entry, reinterpret_cast<float*>(slot.note));
   });
   worker.settle();
+  return ok;
 }
 
 __device__ __forceinline__ bool put_sums(const Block& block, Channel channel, int rank) {
@@ -56,29 +60,29 @@ __device__ __forceinline__ bool put_sums(const Block& block, Channel channel, in
 __device__ __forceinline__ void sum_landed(const Block& block, Worker& worker) {
   const World& world = block.world;
   Counters& counters = *block.world.counters;
-  for_each_share(
-      block, kReceiving, block.tokens_in(blockIdx.x), /*rounds=*/1, [&](int index, Span span) {
-        const Holders holders(world, Route(block).owners(0, blockIdx.x, index),
-                              [](u32 rank) { return rank; });
-        worker.clear();
-        holders.for_each([&](bool has, int rank, int) {
-          Tip tip{has ? Tip::kSummed : Tip::kNone, kUnitWeight, 0};
-          if (has && (!Rail::kPresent || block.in_node(rank)))
-            tip = tip_at(block, block.local(), rank, index);
-          const char* row = tip.place == Tip::kInPlace
-                                ? expert_rows_of(block, rank - world.first_rank) + tip.offset
-                                : landed_slot(block, rank, index).row;
-          worker.append(tip.place != Tip::kNone, row, tip.weight);
-          count_arrivals(block, counters.combine_nvlink, counters.combine_rail,
-                         tip.place != Tip::kNone && span.begin == 0, rank);
-        });
-        const Result result = result_of(block, worker, block.first_token(blockIdx.x) + index);
-        sum_rows(worker, result.row, span, Terms::partial_sums, kOnce);
-        if (block.call.note_pitch && span.begin == 0)
-          holders.collect(world, result.values, [&](u32 rank) {
-            return reinterpret_cast<const float*>(landed_slot(block, rank, index).note);
-          });
+  const int tokens = block.tokens_in(blockIdx.x);
+  for_each_share(block, kReceiving, tokens, /*rounds=*/1, [&](int index, Span span) {
+    const Holders holders(world, Route(block).owners(0, blockIdx.x, index),
+                          [](u32 rank) { return rank; });
+    worker.clear();
+    holders.for_each([&](bool has, int rank, int) {
+      Tip tip{has ? Tip::kSummed : Tip::kNone, kUnitWeight, 0};
+      if (has && (!Rail::kPresent || block.in_node(rank)))
+        tip = tip_at(block, block.local(), rank, index);
+      const char* row = tip.place == Tip::kInPlace
+                            ? expert_rows_of(block, rank - world.first_rank) + tip.offset
+                            : landed_slot(block, rank, index).row;
+      worker.append(tip.place != Tip::kNone, row, tip.weight);
+      count_arrivals(block, counters.combine_nvlink, counters.combine_rail,
+                     tip.place != Tip::kNone && span.begin == 0, rank);
+    });
+    const Result result = result_of(block, worker, block.first_token(blockIdx.x) + index);
+    sum_rows(worker, result.row, span, Terms::partial_sums, kOnce);
+    if (block.call.note_pitch && span.begin == 0)
+      holders.collect(world, result.values, [&](u32 rank) {
+        return reinterpret_cast<const float*>(landed_slot(block, rank, index).note);
       });
+  });
   worker.reclaim();
 }
 
@@ -105,10 +109,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Worker worker(own_warp());
   const bool works = worker.number < kWorkers;
 
-  if (call.phases & kWeigh && !trade_weights(block)) return;
+  if (call.phases & kWeigh && !send_weights(block)) return;
   if (call.phases & kGreet) {
-    if (works) push_sums(block, worker, channel);
     if (!works) push_heading(block);
+    if (!all_in_block(!works || push_sums(block, worker, channel))) return;
     greet_everyone(block, [&](int rank) { return put_sums(block, channel, rank); });
   }
   if (!(call.phases & kMove)) return;

@@ -76,6 +76,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     }
     if (!works) push_heading(block);
     worker.settle();
+    __syncthreads();
     greet_everyone(block, [&](int rank) { return put_tokens(block, rank); });
   }
   if (!(call.phases & kMove)) return;

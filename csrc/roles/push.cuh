@@ -91,12 +91,11 @@ __device__ __forceinline__ void push_routing(const Block& block) {
   }
 }
 
-// Ends the sending half, once the block's stores have settled. For each rank of another node, one
-// warp calls `put_all(rank)` first. Each rank starts with a different one.
+// Ends the sending half, once the block has settled its stores and met. For each rank of another
+// node, one warp calls `put_all(rank)` first. Each rank starts with a different one.
 template <class PutAll>
 __device__ __forceinline__ void greet_everyone(const Block& block, PutAll put_all) {
   const World& world = block.world;
-  __syncthreads();
   tell_node(block, flag_offset(block, world.greeted, world.rank, blockIdx.x));
   if constexpr (Rail::kPresent) {
     ROLLED for (int number = own_warp(); number < world.ranks; number += kWarps) {

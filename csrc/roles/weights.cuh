@@ -21,53 +21,48 @@ __device__ __forceinline__ const float* landed_weights(const Block& block, int h
   return at<float>(block.world.region, weights_offset(block, home)) + index * block.world.top_k;
 }
 
-// A warp sends this channel's weights to `rank`.
-__device__ __forceinline__ bool send_weights(const Block& block, int rank) {
+// Sends this channel's weights to every rank. The whole block calls it.
+__device__ __forceinline__ bool send_weights(const Block& block) {
   const World& world = block.world;
-  if (is_masked(world, rank)) return true;
   const i64 offset = weights_offset(block, world.rank);
   const i64 flag = flag_offset(block, world.weighed, world.rank, blockIdx.x);
-  const int bytes = weight_bytes(world, block.tokens_in(blockIdx.x));
-  if (Rail::kPresent && !block.in_node(rank)) {
-    const Rail rail = rail_of(block, blockIdx.x);
-    return (!bytes || rail.put(block.watch, rank, offset, offset, bytes)) &&
-           rail.signal(block.watch, rank, flag, block.epoch());
-  }
-  const int local = rank - world.first_rank;
-  copy_units<uint4, 2>(block.shared.regions[local] + offset, world.region + offset, bytes);
-  __syncwarp();
-  if (lane_id() == 0) set_flag(block, local, flag);
-  return true;
-}
-
-// The whole block calls it. A rank that is in another call sends only its greeting, which ends the
-// wait too: the call is then skipped, whatever its weights were.
-__device__ __forceinline__ bool trade_weights(const Block& block) {
-  const World& world = block.world;
+  const int tokens = block.tokens_in(blockIdx.x);
   const float* given =
       block.call.weights + static_cast<i64>(block.first_token(blockIdx.x)) * world.top_k;
-  float* own = at<float>(world.region, weights_offset(block, world.rank));
-  ROLLED for (int slot = threadIdx.x; slot < block.tokens_in(blockIdx.x) * world.top_k;
-              slot += kThreads) {
-    own[slot] = given[slot];
+  ROLLED for (int slot = threadIdx.x; slot < tokens * world.top_k; slot += kThreads) {
+    const float weight = given[slot];
+    ROLLED for (int local = 0; local < world.node_size; ++local) {
+      at<float>(block.shared.regions[local], offset)[slot] = weight;
+    }
   }
   __syncthreads();
+  tell_node(block, flag);
+  if constexpr (!Rail::kPresent) return true;
 
+  const Rail rail = rail_of(block, blockIdx.x);
   bool ok = true;
   ROLLED for (int step = 1 + own_warp(); ok && step < world.ranks; step += kWarps) {
-    ok = send_weights(block, (world.rank + step) % world.ranks);
+    const int rank = (world.rank + step) % world.ranks;
+    if (block.in_node(rank) || is_masked(world, rank)) continue;
+    ok = (!tokens || rail.put(block.watch, rank, offset, offset, weight_bytes(world, tokens))) &&
+         rail.signal(block.watch, rank, flag, block.epoch());
   }
-  ROLLED for (int rank = threadIdx.x; ok && rank < world.ranks; rank += kThreads) {
-    const auto has_set = [&](i64 flags) {
-      const u64* word = at<u64>(world.region, flag_offset(block, flags, rank, blockIdx.x));
-      return load_signal(block, word, rank) == block.epoch();
-    };
-    ok = rank == world.rank || is_masked(world, rank) || block.watch.until(Step::greet, rank, [&] {
-      return has_set(world.weighed) || has_set(world.greeted);
-    });
-  }
-  ptx::fence_async_global();
   return all_in_block(ok);
+}
+
+// A warp waits for the weights of `home`. A rank that is in another call sends only its greeting,
+// which ends the wait too: the call is then skipped, whatever its weights were.
+__device__ __forceinline__ bool await_weights(const Block& block, int home) {
+  const World& world = block.world;
+  const i64 flags = lane_id() == 0 ? world.weighed : world.greeted;
+  const u64* word = at<u64>(world.region, flag_offset(block, flags, home, blockIdx.x));
+  const bool ok =
+      is_masked(world, home) || block.watch.until<Callers::whole_warp>(Step::greet, home, [&] {
+        return __any_sync(kAllLanes, load_signal(block, word, home) == block.epoch());
+      });
+  __syncwarp();
+  ptx::fence_async_global();
+  return ok;
 }
 
 }  // namespace hep
