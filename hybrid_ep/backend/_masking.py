@@ -113,6 +113,8 @@ class Masking(Backend):
             self._run(self._inner.refuse, lane)
 
     def buffer(self, kind: BufferKind, index: int) -> torch.Tensor:
+        if self._rank in self.masked:  # A first fetch would wait for all the others.
+            raise self._left_out()
         return self._inner.buffer(kind, index)
 
     def fault(self) -> Error | None:

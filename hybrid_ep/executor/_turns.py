@@ -45,6 +45,7 @@ class Turns:
         self._spare = context.plan.shape.in_flight
         self._has_lanes = context.plan.shape.decode_tokens > 0
         self._started: list[object] = [None] * self._spare
+        self._abandoned_at = -1
         self._dispatch: Callable[[DispatchCall], Transfer[Delivery]] = backend.dispatch
         self._combine: Callable[[CombineCall], Transfer[Combined]] = backend.combine
         if self._on_gpu and os.environ.get("HYBRID_EP_NVTX") == "1":
@@ -133,6 +134,7 @@ class Turns:
     def abandon(self) -> None:
         """Frees the places of all started calls."""
         self._started = [None] * self._spare
+        self._abandoned_at = self.count
 
     def check(self) -> None:
         self.require_open()
@@ -171,7 +173,7 @@ class Turns:
         try:
             transfer = operation(call)
         except Error:
-            if fault is None:
+            if fault is None or self._mask_changed():
                 raise
             self._raise(fault)
         if waits and fault is None:
@@ -185,8 +187,14 @@ class Turns:
         """Ends the call with `fault`, and forgets those that followed from it."""
         if not self.capturing():
             self.backend.synchronize()
-            self.backend.fault()
+            later = self.backend.fault()
+            if later is not None and self._mask_changed():
+                fault = later
         raise fault from None
+
+    def _mask_changed(self) -> bool:
+        """Whether it did in this turn. No other fault may hide that, since it is told only once."""
+        return self._abandoned_at == self.count
 
 
 def _finish(transfer: Transfer[Any]) -> None:

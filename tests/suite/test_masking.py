@@ -46,6 +46,8 @@ def test_masks_are_set_and_cleared(world):
         if world.rank in masked:
             with pytest.raises(PeerError, match="is masked"):
                 Trip(rig, seed).dispatch()
+            with pytest.raises(PeerError, match="is masked"):
+                rig.ep.dispatch_buffer(1)
         else:
             assert rig.masked == masked
             rig.round_trips(seed, SOME_MODES)
@@ -124,3 +126,17 @@ def test_graphs_follow_the_mask(world):
             for graph in graphs:
                 graph.replay(seed, "uniform")
             rig.ep.check()
+
+
+def test_an_earlier_fault_does_not_hide_a_new_mask(world):
+    masking_rig(world)  # Whatever is slow the first time is done.
+    world.gather(None)
+    rig, culprit = masking_rig(world, timeout=2), 1
+    trip = Trip(rig, 1, 8, max_rows=1)
+    got = trip.dispatch()  # It overflows, which the next call would raise.
+    rig.ep.stats()
+    if world.rank != culprit:
+        with pytest.raises(PeerError, match="mask is now"):
+            trip.combine(got)
+        assert rig.ep.masked_ranks == [culprit]
+    world.gather(None)
