@@ -23,18 +23,19 @@ _DEEDS: dict[int, str] = {
 }
 
 
-def skipped(said: dict[int, int]) -> PeerError:
+def skipped(call: int, said: dict[int, int]) -> PeerError:
     """Blames the ranks with an excuse, or else all that did not make the most common call.
 
     Of calls that are equally common the lowest rank's counts, so every rank names the same ones.
     """
+    where = f"call {call} was skipped in stage 'greet'"
     if ranks := [rank for rank, word in said.items() if word in _DEEDS]:
         deeds = " or ".join(sorted({_DEEDS[said[rank]] for rank in ranks}))
-        return PeerError(f"a call was skipped: ranks {ranks} {deeds}. See their errors", ranks)
+        return PeerError(f"{where}: ranks {ranks} {deeds}. See their errors", ranks)
     ((common, _),) = Counter(said.values()).most_common(1)
     ranks = [rank for rank, word in said.items() if word != common]
     return PeerError(
-        f"a call was skipped: ranks {ranks} made another call than the rest. All ranks must make "
+        f"{where}: ranks {ranks} made another call than the rest. All ranks must make "
         "the same calls in the same order, with the same options and handles",
         ranks,
     )

@@ -117,3 +117,16 @@ def test_a_rank_refuses_a_decode_combine_that_carries_weights(world):
     got, weights = trip.dispatch(), trip.weights[:, 1:] if world.rank == 1 else trip.weights
     with torch.no_grad():
         fails(rig, 1, InputError, lambda: trip.combine(got, topk_weights=weights))
+
+
+@several
+def test_a_skipped_call_has_its_number(world):
+    rig = Rig(world, fresh=True)
+    streamed, decode = Trip(rig, 1), Trip(rig, 2, low_latency=True)
+    streamed.run()
+    for number, trip in ((3, streamed), (4, decode)):
+        x = trip.x if world.rank else None
+        message = f"call {number} was skipped" if world.rank else "must be a tensor"
+        with pytest.raises(PeerError if world.rank else InputError, match=message):
+            rig.ep.dispatch(x, trip.ids, **trip.options)
+            rig.ep.check()

@@ -37,4 +37,4 @@ class Roll:
             # Hosts' clocks differ, so a rank's lateness counts only as far as this one did wait.
             self._waits[rank] += max(0, min(theirs - began, waited)) / 1e9
         agreed = word >= 0 and set(words.values()) == {word}
-        return None if agreed else skipped(words), heard
+        return None if agreed else skipped(self.calls, words), heard

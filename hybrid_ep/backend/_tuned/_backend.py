@@ -59,10 +59,12 @@ class TunedBackend(Maskable):
     def dispatch(self, call: DispatchCall) -> Transfer[Delivery]:
         runtime, turn = self._runtime, call.turn
         words = buffer = None
+        ticket = next(runtime.report.tickets)
         try:
             recipe = self._recipes.of(call)
             words = Call(*recipe.words)
             words.signature ^= turn.signature
+            words.ticket = ticket
             if call.x is not None:
                 call.x = self._point_to_rows(call.x, words)
                 buffer = runtime.buffers.holding(call.x, "dispatch")
@@ -77,7 +79,6 @@ class TunedBackend(Maskable):
         if not turn.started:
             queue.launch(queue.dispatch, words, buffer)
             return Transfer(got)
-        words.ticket = words.ticket or runtime.report.new_ticket()
         inputs = (call.x, call.ids, call.scales, call.weights, got.routing.state.memory)
         used = (*inputs, got.x, got.scales, got.weights, got.routing.topk_ids)
         return Transfer(got, queue.start(queue.dispatch, words, buffer, used))
@@ -87,7 +88,7 @@ class TunedBackend(Maskable):
             return self._combine_by_copy(call, call.out)
         runtime, turn = self._runtime, call.turn
         words = Call(*self._combines[call.routing.spec.layout])
-        words.signature = turn.signature
+        words.signature, words.ticket = turn.signature, next(runtime.report.tickets)
         try:
             sums = self._prepare_combine(call, words)
         except torch.OutOfMemoryError:
@@ -102,15 +103,13 @@ class TunedBackend(Maskable):
         if not turn.started:
             queue.launch(queue.combine, words, buffer)
             return Transfer(sums)
-        words.ticket = runtime.report.new_ticket()
         inputs = (call.y, call.weights, call.slot_weights, call.values, call.bias)
         used = (*inputs, call.routing.state.memory, sums.out, sums.values)
         return Transfer(sums, queue.start(queue.combine, words, buffer, used))
 
     def refuse(self, lane: int | None) -> None:
-        if not self._runtime.report.aborted:
-            queue = self._enter(Turn(_abi.REFUSED, lane, started=False))
-            queue.launch(queue.dispatch, Call(_abi.WHOLE_CALL, _abi.REFUSED))
+        next(self._runtime.report.tickets)
+        self._send_refusal(lane)
 
     def buffer(self, kind: BufferKind, index: int) -> torch.Tensor:
         return self._runtime.buffers.fetch(kind, index)
@@ -151,10 +150,15 @@ class TunedBackend(Maskable):
         queue.enter(turn.started)
         return queue
 
+    def _send_refusal(self, lane: int | None) -> None:
+        if not self._runtime.report.aborted:
+            queue = self._enter(Turn(_abi.REFUSED, lane, started=False))
+            queue.launch(queue.dispatch, Call(_abi.WHOLE_CALL, _abi.REFUSED))
+
     def _stay_in_step(self, turn: Turn, words: Call | None) -> None:
         """Takes the turn of a call that found no memory, so that no peer is left waiting."""
-        if words is None or not words.ticket:
-            self.refuse(turn.lane)
+        if words is None or not words.lead:  # No count has been launched.
+            self._send_refusal(turn.lane)
         elif words.route:
             # The count has promised this rank's rows. It sends them, and takes none.
             words.rows = words.out = words.scales_out = words.topk_ids = 0

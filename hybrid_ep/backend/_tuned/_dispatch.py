@@ -51,7 +51,6 @@ class Dispatcher:
         route = queue.new_route(words, empty) if queue.sizes.worst_case_is_small else None
         words.phases, words.lead = _abi.GREET | _abi.COUNT, MOVING.workers
         words.rows = words.slab_rows = _UNBOUNDED
-        words.ticket = self._runtime.report.new_ticket()
         queue.launch(queue.dispatch, words)
         routing = route and _routing(recipe, words, route)
 

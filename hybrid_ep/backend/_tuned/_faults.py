@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import IntEnum
+from itertools import count
 from typing import NamedTuple
 
 from hybrid_ep._errors import CapacityError, Error, InputError
@@ -22,6 +23,7 @@ STEPS = (
     "drain",
 )
 _ABORT, _FATAL, _FAULT, _TICKET, _SKIPPED, _ROWS, _ENTRIES, _WORDS = 0, 1, 6, 11, 12, 13, 14, 15
+_TICKETS_PER_MASK = 2**40
 
 
 class Fault(IntEnum):
@@ -47,7 +49,10 @@ class Counts(NamedTuple):
 
 
 class Report:
-    """Pinned memory that kernels write, and that the host reads without waiting for them."""
+    """Pinned memory that kernels write, and that the host reads without waiting for them.
+
+    Each call takes one of the `tickets`, which gives its number since the latest change of mask.
+    """
 
     def __init__(
         self, allocate: Callable[[int], HostWords], rank: int, ranks: int, experts: int
@@ -55,7 +60,7 @@ class Report:
         self._memory = allocate(_WORDS + ranks + experts)
         self._words = self._memory.array.data.cast("B").cast("Q")
         self._rank, self._ranks, self._experts = rank, ranks, experts
-        self._tickets = 0
+        self.tickets = count(1)
         self._masked: frozenset[int] = frozenset()
         self.address = self._memory.address
         self.said_address = self.address + 8 * _WORDS
@@ -73,17 +78,14 @@ class Report:
         """Ends every wait of every kernel, until a `reset`."""
         self._words[_ABORT] = 1
 
-    def reset(self, masked: frozenset[int]) -> None:
+    def reset(self, masked: frozenset[int], generation: int) -> None:
         """Forgets every fault. No kernel may be running."""
+        self.tickets = count(generation * _TICKETS_PER_MASK + 1)
         self._masked = masked
         self._words[_ABORT] = self._words[_FATAL] = self._words[_FAULT] = 0
 
     def fatal(self) -> Record:
         return self._record(_FATAL)
-
-    def new_ticket(self) -> int:
-        self._tickets += 1
-        return self._tickets
 
     def await_counts(self, ticket: int, timeout: float) -> bool:
         """False if the executor broke, or the time ran out."""
@@ -127,7 +129,7 @@ class Report:
                 "a started call was lost: a CUDA graph was replayed in its place before its "
                 "wait(). Wait for every started call before a replay"
             )
-        return skipped(heard)
+        return skipped(record.extra % _TICKETS_PER_MASK, heard)
 
     def close(self) -> None:
         self._words.release()

@@ -154,7 +154,7 @@ class Runtime:
         self.worlds.rewire(cluster, generation, self._first_epoch)
         self.placements.mask(cluster.masked)
         self.synchronize()
-        self.report.reset(cluster.masked)
+        self.report.reset(cluster.masked, generation)
         self._broken = None
         self._witness = Witness(self._context.peers, self._calls_begun, cluster, generation)
 
