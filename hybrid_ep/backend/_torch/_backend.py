@@ -9,6 +9,7 @@ import torch
 
 from hybrid_ep._errors import CapacityError, Error, InputError, PeerError
 from hybrid_ep.backend._blame import Witness
+from hybrid_ep.backend._buffer_rows import private_buffer
 from hybrid_ep.backend._interface import (
     BufferKind,
     CombineCall,
@@ -92,13 +93,7 @@ class TorchBackend(Maskable):
 
     def buffer(self, kind: BufferKind, index: int) -> torch.Tensor:
         if (kind, index) not in self._buffers:
-            context, shape = self._context, self._shape
-            tokens = max(shape.max_tokens, shape.decode_tokens)
-            rows = tokens if kind == "dispatch" else context.buffer_rows
-            with torch.inference_mode(False):
-                self._buffers[kind, index] = torch.empty(
-                    (rows, shape.hidden), dtype=context.dtype, device=context.device
-                )
+            self._buffers[kind, index] = private_buffer(self._context, kind)
         return self._buffers[kind, index]
 
     def fault(self) -> Error | None:

@@ -4,11 +4,13 @@ from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import NamedTuple
 
+from hybrid_ep.backend._skips import Excuse
+
 GREET, COUNT, MOVE, WEIGH = 1, 2, 4, 8
 WHOLE_CALL = GREET | MOVE
 LAYOUTS = {"grouped": 0, "plain": 1, "batched": 2}
 CAST, ROUND_SCALE, PACK_SCALES = 1, 2, 4
-REFUSED = 2**64 - 1
+REFUSED = Excuse.REFUSED % 2**64
 SHARED_BYTES = 227 << 10
 MAX_NODE_SIZE = 256
 SCRATCH_WORDS = 53760

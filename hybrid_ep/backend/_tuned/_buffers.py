@@ -7,6 +7,7 @@ import torch
 
 from hybrid_ep._errors import ConfigError
 from hybrid_ep.allocator import Region
+from hybrid_ep.backend._buffer_rows import buffer_rows, private_buffer
 from hybrid_ep.backend._interface import BufferKind, Context
 from hybrid_ep.backend._tuned._gpu import Gpu
 from hybrid_ep.backend._tuned._transport import Transport
@@ -68,27 +69,21 @@ class Buffers:
     def _stand_in(self, kind: BufferKind, number: int) -> torch.Tensor:
         """Sharing memory takes every rank. Without one, calls copy from an ordinary tensor."""
         if number not in self._private:
-            context = self._context
-            size = (self._rows_to_allocate(kind), context.plan.shape.hidden)
-            with torch.inference_mode(False):
-                self._private[number] = torch.empty(
-                    size, dtype=context.dtype, device=context.device
-                )
+            self._reject_capture(kind)
+            self._private[number] = private_buffer(self._context, kind)
         return self._private[number]
 
-    def _rows_to_allocate(self, kind: BufferKind) -> int:
+    def _reject_capture(self, kind: BufferKind) -> None:
         if self._gpu.capturing():
             raise ConfigError(
                 f"{kind}_buffer allocates on first use, which a CUDA graph cannot capture: "
                 "run the same calls once before capturing"
             )
-        shape = self._context.plan.shape
-        tokens = max(shape.max_tokens, shape.decode_tokens)
-        return self._context.buffer_rows if kind == "combine" else tokens
 
     def _allocate(self, kind: BufferKind, number: int) -> Buffer:
         context, shape = self._context, self._context.plan.shape
-        count = self._rows_to_allocate(kind)
+        self._reject_capture(kind)
+        count = buffer_rows(context, kind)
         region = self._transport.allocate(max(count, 1) * shape.row_bytes)
         self._worlds.set_buffer(number, region)
         with torch.inference_mode(False):

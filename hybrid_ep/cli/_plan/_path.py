@@ -92,13 +92,8 @@ def _arrow(axes: Axes, link: str, begin: Point, end: Point, bend: float) -> None
 
 
 def _legend(axes: Axes, rails: bool, decode: bool) -> None:
-    if decode:
-        steps = {"rail": "rail: put straight to each rank", "nvlink": "NVLink: pushed to each rank"}
-    else:
-        steps = {
-            "rail": "rail: once to each other node, none for its own",
-            "nvlink": "NVLink: each rank pulls the row once",
-        }
+    rail = "put straight to each rank" if decode else "once to each other node, none for its own"
+    steps = {"rail": f"rail: {rail}", "nvlink": "NVLink: each rank pulls the row once"}
     handles = [
         Line2D([], [], color=COLOURS[link], lw=2, label=label)
         for link, label in steps.items()
