@@ -117,6 +117,7 @@ def _decode_lane(cluster: Cluster, shape: Shape, tuning: Tuning) -> Lane:
     greeting = _greeting(cluster, shape, channel_tokens)
     slots = cluster.ranks * channels * channel_tokens
     doubled = {
+        "marks": channels * _WORD,  # Needs one copy, but is read with the flags.
         "greeted": cluster.ranks * channels * _WORD,
         "greetings": (cluster.ranks + cluster.maskable) * channels * greeting.nbytes,
         "hello": max(cluster.node_sizes) * channels * _WORD,
@@ -126,8 +127,7 @@ def _decode_lane(cluster: Cluster, shape: Shape, tuning: Tuning) -> Lane:
         **_area(shape, "inbox", slots),
         **_area(shape, "outbox", slots if len(cluster.nodes) > 1 else 0),
     }
-    single = {"marks": channels * _WORD}
-    return Lane(channels, channel_tokens, cluster.ranks, 0, greeting, *_pack(doubled, single))
+    return Lane(channels, channel_tokens, cluster.ranks, 0, greeting, *_pack(doubled, {}))
 
 
 def _greeting(cluster: Cluster, shape: Shape, tokens: int) -> Greeting:
