@@ -55,6 +55,7 @@ def verify(tmp_path):
         ("rail", REUSED_RAIL),
         ("decode", TWO_RANKS),
         ("decode", THREE_RANKS),
+        ("decode", f"{TWO_RANKS} REPLAY"),
     ],
 )
 def test_no_wrong_row_and_no_deadlock(verify, model, sizes):
@@ -88,6 +89,7 @@ def test_no_wrong_row_and_no_deadlock(verify, model, sizes):
         ("decode", TWO_RANKS, "NO_RETURN", WRONG_ROW),
         ("decode", TWO_RANKS, "SIGNAL_PASSES_DATA", WRONG_ROW),
         ("decode", TWO_RANKS, "WAIT_ONLY_FOR_ROWS", (WRONG_ROW, DEADLOCK)),
+        ("decode", TWO_RANKS, "REPLAY NO_LANE_GUARD", (WRONG_ROW, DEADLOCK)),
         ("decode", TWO_RANKS, "TWO_SENDS_ON_A_LANE", (WRONG_ROW, DEADLOCK)),
     ],
 )

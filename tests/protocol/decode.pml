@@ -2,7 +2,8 @@
  *
  * A sender never waits. Its slots are free because it has received the call before, whose greetings
  * prove that every peer has left the one before that. Every link here goes through the outbox and a
- * NIC that may be late. A store within a node is the case in which it is not.
+ * NIC that may be late. A store within a node is the case in which it is not, and a rank that pulls
+ * reads the outbox itself. With REPLAY, a graph's call passes call 2, which is never received.
  *
  * Rank 0 may lend a zero-copy buffer, and then waits to get it back: kernels/decode_combine.cu.
  */
@@ -36,6 +37,12 @@ byte outbox[2 * RANKS];
 byte buffer, returned[2 * RANKS];  /* Rank 0's. */
 
 #define LENT 128
+
+#ifdef REPLAY
+#define MAY_LEND(call) ((call) != 2)  /* A started call never lends. */
+#else
+#define MAY_LEND(call) true
+#endif
 
 #define BIT(call) (1 << (call))
 
@@ -74,7 +81,7 @@ inline send(number) {
   atomic {
     if
     :: lends = false
-    :: me == 0 -> lends = true; buffer = ROW(number, me)
+    :: me == 0 && MAY_LEND(number) -> lends = true; buffer = ROW(number, me)
     fi;
     outbox[2 * me + OUTBOX(number)] = ROW(number, me) + LENT * lends
   }
@@ -92,6 +99,7 @@ inline receive() {
     :: links[LINK(PEER, me)].greeted[PARITY(call)] == call ->
        atomic {
          assert(links[LINK(PEER, me)].slot[PARITY(call)] % LENT == ROW(call, PEER));
+         assert(outbox[2 * PEER + OUTBOX(call)] % LENT == ROW(call, PEER));
          if
          :: links[LINK(PEER, me)].slot[PARITY(call)] >= LENT ->
             assert(buffer == ROW(call, PEER));
@@ -118,6 +126,19 @@ active [RANKS] proctype rank() {
 #ifdef TWO_SENDS_ON_A_LANE
   send(1);
   for (call : 1 .. CALLS - 1) { send(call + 1); receive() }
+#elif defined(REPLAY)
+  for (call : 1 .. CALLS) {
+    send(call);
+    if
+    :: call == 2 ->
+#ifdef NO_LANE_GUARD
+       skip
+#else
+       PEERS { links[LINK(PEER, me)].greeted[PARITY(call)] == call }
+#endif
+    :: else -> receive()
+    fi
+  }
 #else
   for (call : 1 .. CALLS) { send(call); receive() }
 #endif
