@@ -34,7 +34,8 @@ def test_odd_shapes(world, hidden, top_k, dtype):
 
 @pytest.mark.parametrize("routing", ["uniform", "one_rank", "sparse"])
 def test_enough_tokens_to_wrap_rings(world, routing):
-    rig = Rig(world, hidden=16, max_tokens=600, decode_tokens=70)
+    short = world.topology(kernels={"decode_sms": 2, "nvlink_depth": 64, "rail_depth": 4})
+    rig = Rig(world, topology=short, hidden=16, max_tokens=600, decode_tokens=70)
     Trip(rig, 1, 600, routing).run()
     rig.round_trips(modes=("plain", "grouped-decode"), routing=routing)
 
