@@ -29,11 +29,17 @@ __device__ __forceinline__ bool push_sums(const Block& block, Worker& worker, Ch
     const HeldEntry entry(Route(block), channel.first_entry + job);
     const int home = entry.mailbox, index = block.index_at(entry.position);
     const Slot slot = outgoing_slot(block, home, index);
-    ok = ok && (!weighs || await_weights(block, home));
-    if (!ok) return;
-    list_expert_rows(block, worker, entry, weighs ? landed_weights(block, home, index) : nullptr);
     const bool near = !Rail::kPresent || block.in_node(home);
-    const Tip tip = tip_for(block, worker, home == world.rank, 0);
+    list_expert_rows(block, worker, entry, /*by_slot=*/weighs);
+    const bool home_weighs = weighs && near && worker.count == 1;
+    ok = ok && (!weighs || home_weighs || weigh_list(block, worker, home, index));
+    if (!ok) return;
+    Tip tip = tip_for(block, worker, home == world.rank, 0);
+    if (home_weighs) {
+      tip.weight = worker.tag(0);
+      __syncwarp();
+      worker.tag(0) = kUnitWeight;
+    }
     if (near && lane_id() == 0) tip_at(block, home - world.first_rank, world.rank, index) = tip;
     if (!near || tip.place == Tip::kSummed)
       sum_rows(worker, slot.row, span, Terms::expert_rows, kOnce);
@@ -69,6 +75,8 @@ __device__ __forceinline__ void sum_landed(const Block& block, Worker& worker) {
       Tip tip{has ? Tip::kSummed : Tip::kNone, kUnitWeight, 0};
       if (has && (!Rail::kPresent || block.in_node(rank)))
         tip = tip_at(block, block.local(), rank, index);
+      if (block.call.phases & kWeigh && tip.weight < kMaxTopK)
+        tip.weight = landed_weights(block, world.rank, index)[tip.weight];
       const char* row = tip.place == Tip::kInPlace
                             ? expert_rows_of(block, rank - world.first_rank) + tip.offset
                             : landed_slot(block, rank, index).row;
@@ -118,6 +126,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   if (!(call.phases & kMove)) return;
   prefetch_lines(Route(block).owners(0, blockIdx.x, 0),
                  2 * block.tokens_in(blockIdx.x) * slot_stride(world));
+  if (call.phases & kWeigh)
+    prefetch_lines(landed_weights(block, world.rank, 0),
+                   weight_bytes(world, block.tokens_in(blockIdx.x)));
   if (!hear_everyone(block)) return;
   if (works) sum_landed(block, worker);
   return_buffers(block);

@@ -6,25 +6,23 @@
 
 namespace hep {
 
-// Lists an entry's rows of the experts' output, in slot order, each tagged with its weight: the
-// call's for that row, unless the token's weights have come `by_slot`.
+// Lists an entry's rows of the experts' output, in slot order, each tagged with the call's weight
+// for that row, or with its slot if the weights come `by_slot`.
 __device__ __forceinline__ void list_expert_rows(const Block& block, Worker& worker,
-                                                 const HeldEntry& entry,
-                                                 const float* by_slot = nullptr) {
+                                                 const HeldEntry& entry, bool by_slot = false) {
   const Call& call = block.call;
   worker.clear();
   entry.for_each_row(block, [&](bool has, int row, int slot) {
-    const bool weighted = has && (by_slot || call.weights);
-    const u32 weight =
-        weighted ? __float_as_uint(by_slot ? by_slot[slot] : call.weights[row]) : kUnitWeight;
-    worker.append(has, call.x + row * call.x_stride, weight);
+    u32 tag = by_slot ? slot : kUnitWeight;
+    if (has && !by_slot && call.weights) tag = __float_as_uint(call.weights[row]);
+    worker.append(has, call.x + row * call.x_stride, tag);
   });
 }
 
 // What a rank tells the reader of its partial sum for a token: where to find it.
 struct alignas(16) Tip {
   enum Place : u32 { kNone, kSummed, kInPlace, kEntry } place;
-  u32 weight;
+  u32 weight;  // Or its slot, if the reader has the weights.
   // In a region if summed. In place, from the start of the experts' output. An entry's number if
   // the reader, on the same rank, is to sum its rows.
   i64 offset;

@@ -1,5 +1,6 @@
 // A low-latency combine that is given the sender's own weights first takes them to the experts'
-// ranks, since those must sum a token's rows before a link. That is one more one-way trip.
+// ranks, since those must sum a token's rows before a link. That is one more one-way trip. Lone
+// rows need not wait for it: within a node their home weights them.
 #pragma once
 
 #include "roles/push.cuh"
@@ -17,8 +18,9 @@ __device__ __forceinline__ i64 weights_offset(const Block& block, int home) {
          number * weight_bytes(block.world, block.world.channel_tokens);
 }
 
-__device__ __forceinline__ const float* landed_weights(const Block& block, int home, int index) {
-  return at<float>(block.world.region, weights_offset(block, home)) + index * block.world.top_k;
+// A token's weights, as bits.
+__device__ __forceinline__ const u32* landed_weights(const Block& block, int home, int index) {
+  return at<u32>(block.world.region, weights_offset(block, home)) + index * block.world.top_k;
 }
 
 // Sends this channel's weights to every rank. The whole block calls it.
@@ -50,9 +52,11 @@ __device__ __forceinline__ bool send_weights(const Block& block) {
   return all_in_block(ok);
 }
 
-// A warp waits for the weights of `home`. A rank that is in another call sends only its greeting,
-// which ends the wait too: the call is then skipped, whatever its weights were.
-__device__ __forceinline__ bool await_weights(const Block& block, int home) {
+// Waits for a token's weights, and puts them in place of the slots that tag the worker's list. A
+// rank that is in another call sends only its greeting, which ends the wait too: the call is then
+// skipped, whatever its weights were.
+__device__ __forceinline__ bool weigh_list(const Block& block, Worker& worker, int home,
+                                           int index) {
   const World& world = block.world;
   const i64 flags = lane_id() == 0 ? world.weighed : world.greeted;
   const u64* word = at<u64>(world.region, flag_offset(block, flags, home, blockIdx.x));
@@ -62,6 +66,10 @@ __device__ __forceinline__ bool await_weights(const Block& block, int home) {
       });
   __syncwarp();
   ptx::fence_async_global();
+  ROLLED for (int place = lane_id(); place < worker.count; place += kWarpSize) {
+    worker.tag(place) = landed_weights(block, home, index)[worker.tag(place)];
+  }
+  __syncwarp();
   return ok;
 }
 
