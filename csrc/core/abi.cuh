@@ -87,7 +87,7 @@ constexpr u64 kRefused = ~0ull, kBadId = ~1ull, kOverflowed = ~2ull, kStale = ~3
 struct Call {
   alignas(8) int phases;
   u64 signature;
-  u64 ticket;                         // Tells a call of two launches from this rank's other calls.
+  u64 ticket;                         // The host's number for the call, in each of its launches.
   const u32* crew;                    // [block][warp]
   alignas(8) int tokens, run_tokens;  // On this rank, and in each channel but the last ones.
   alignas(8) int lead;   // Tokens of each channel that are staged while the host waits for counts.

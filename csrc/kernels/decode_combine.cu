@@ -15,8 +15,9 @@ __device__ __forceinline__ Tip& tip_at(const Block& block, int local, int sender
 __device__ __forceinline__ Slot outgoing_slot(const Block& block, int home, int index) {
   if (Rail::kPresent && !block.in_node(home))
     return push_outbox(block).slot(block.call, block.world.region, push_slot(block, home, index));
-  return push_inbox(block).slot(block.call, block.shared.regions[home - block.world.first_rank],
-                                push_slot(block, block.world.rank, index));
+  return push_inbox(block, block.world.rank)
+      .slot(block.call, block.shared.regions[home - block.world.first_rank],
+            push_slot(block, block.world.rank, index));
 }
 
 // Sums each entry's rows into its home's slot. Only a home in this node gets a tip, and may read a

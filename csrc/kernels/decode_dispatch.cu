@@ -32,7 +32,8 @@ __device__ __forceinline__ bool put_tokens(const Block& block, int rank) {
         index < tokens &&
         slots_within(block.world, Route(block).owners(0, blockIdx.x, index), rank, rank + 1);
     const auto put = [&](int first, int count) {
-      return put_shelved(block, rank, push_inbox(block), block.world.rank, base + first, count);
+      return put_shelved(block, rank, push_inbox(block, block.world.rank), block.world.rank,
+                         base + first, count);
     };
     if (!for_each_run(__ballot_sync(kAllLanes, wanted), put)) return false;
   }
@@ -47,9 +48,9 @@ __device__ __forceinline__ void deliver_landed(const Block& block, Worker& worke
     const HeldEntry entry(route, channel.first_entry + job);
     const bool near = !Rail::kPresent || block.in_node(entry.mailbox);
     const int holder = near ? entry.mailbox - block.world.first_rank : block.local();
-    const Slot slot =
-        push_inbox(block).slot(block.call, block.shared.regions[holder],
-                               push_slot(block, entry.mailbox, block.index_at(entry.position)));
+    const Slot slot = push_inbox(block, entry.mailbox)
+                          .slot(block.call, block.shared.regions[holder],
+                                push_slot(block, entry.mailbox, block.index_at(entry.position)));
     deliver_entry(block, worker, entry, slot, span);
     count_arrivals(block, counters.dispatch_nvlink, counters.dispatch_rail,
                    lane_id() == 0 && span.begin == 0, entry.mailbox);

@@ -147,9 +147,10 @@ __device__ __forceinline__ bool deliver(const Block& block, Duty duty) {
     if (char* lent = block.shared.lent[entry.via])
       slot.row = lent + static_cast<i64>(entry.token) * call.pitch;
     if (!staged)
-      slot = Area{world.inbox, world.inbox_notes}.slot(
-          call, region,
-          rail_slot(world, entry.mailbox, duty.channel(), block.index_at(entry.position)));
+      slot = ring_area(block, {world.inbox, world.inbox_notes}, entry.mailbox)
+                 .slot(call, region,
+                       rail_slot(world, entry.mailbox, duty.channel(),
+                                 block.index_at(entry.position)));
     const bool moved = deliver_entry(block, worker, entry, slot, whole_row(block));
     pulled += moved && call.pitch && entry.via != block.local();
   }

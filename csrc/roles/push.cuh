@@ -11,8 +11,11 @@ __device__ __forceinline__ i64 push_slot(const Block& block, int rank, int index
   return (static_cast<i64>(rank) * gridDim.x + blockIdx.x) * block.world.channel_tokens + index;
 }
 
-__device__ __forceinline__ Area push_inbox(const Block& block) {
-  return {block.world.inbox + block.parity(), block.world.inbox_notes + block.parity()};
+// The inbox, for the slots of `sender`.
+__device__ __forceinline__ Area push_inbox(const Block& block, int sender) {
+  const World& world = block.world;
+  return anchored(block, {world.inbox + block.parity(), world.inbox_notes + block.parity()},
+                  static_cast<i64>(sender) * gridDim.x * world.channel_tokens);
 }
 
 // Rows for other nodes wait here for the NIC.
@@ -25,14 +28,15 @@ enum Half { kSending, kReceiving };
 
 // Where a row from `sender` lies on this rank.
 __device__ __forceinline__ Slot landed_slot(const Block& block, int sender, int index) {
-  return push_inbox(block).slot(block.call, block.world.region, push_slot(block, sender, index));
+  return push_inbox(block, sender)
+      .slot(block.call, block.world.region, push_slot(block, sender, index));
 }
 
 // A warp puts `count` rows to `rank`, as this rank's from `index` on. They lie in part `shelf` of
 // `from`.
 __device__ __forceinline__ bool put_shelved(const Block& block, int rank, Area from, int shelf,
                                             int index, int count) {
-  return put_rows(block, rail_of(block, blockIdx.x), rank, push_inbox(block),
+  return put_rows(block, rail_of(block, blockIdx.x), rank, push_inbox(block, block.world.rank),
                   push_slot(block, block.world.rank, index), from, push_slot(block, shelf, index),
                   count);
 }

@@ -5,6 +5,7 @@
 // sender signals it once it has landed. Both ends know the routing, so empty chunks cost nothing.
 #pragma once
 
+#include "core/cast.cuh"
 #include "core/crew.cuh"
 #include "route/greeting.cuh"
 
@@ -21,6 +22,22 @@ __device__ __forceinline__ int chunk_of(const World& world, int index) {
 __device__ __forceinline__ i64 rail_slot(const World& world, int ring, int channel, int index) {
   const u32 rows = world.chunk_tokens * world.rail_depth;
   return (static_cast<i64>(ring) * gridDim.x + channel) * rows + index % rows;
+}
+
+// `area`, for one writer's slots, which begin at `first`. Where ranks can be masked, they begin at
+// the same byte at any pitch, so that a rank which wakes up late in another call spoils only its
+// own.
+__device__ __forceinline__ Area anchored(const Block& block, Area area, i64 first) {
+  if constexpr (!kMasking) return area;
+  const World& world = block.world;
+  const int widest_row = round_up(world.hidden * kItemBytes, 16);
+  const int widest_note = round_up(4 * (world.top_k + ceil_div(world.hidden, kScaleGroup)), 16);
+  return {area.rows + first * (widest_row - block.call.pitch),
+          area.notes + first * (widest_note - block.call.note_pitch)};
+}
+
+__device__ __forceinline__ Area ring_area(const Block& block, Area area, int ring) {
+  return anchored(block, area, rail_slot(block.world, ring, 0, 0));
 }
 
 // The word in which the other end tells this `side` about a chunk: invited, or landed.
@@ -142,8 +159,9 @@ __device__ __forceinline__ bool send(const Block& block, Duty duty, Side side, R
       const bool ready = await_stamp(block, Step::rail, awaited,
                                      lane_id() <= needs_invitation(block.world, chunk));
       const auto put = [&](int token, int count) {
-        return put_rows(block, rail, link.peer, to,
-                        rail_slot(block.world, link.far, duty.channel(), first + token), from,
+        return put_rows(block, rail, link.peer, ring_area(block, to, link.far),
+                        rail_slot(block.world, link.far, duty.channel(), first + token),
+                        side == Side::home ? from : ring_area(block, from, link.near),
                         slot_of(link, first + token), count);
       };
       return ready && for_each_run(tokens, put) && rails.signal(link, chunk);

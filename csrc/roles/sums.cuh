@@ -103,9 +103,11 @@ __device__ __forceinline__ bool await_node_slot(const Block& block, int stream, 
                                                 int channel, int index, Result& slot) {
   const World& world = block.world;
   const bool own = stream == world.own_stream;
-  const Area area =
-      own ? Area{world.returns, world.returns_notes} : Area{world.inbox, world.inbox_notes};
-  const i64 place = rail_slot(world, own ? world.node : stream, channel, index);
+  const int ring = own ? world.node : stream;
+  const Area area = ring_area(
+      block, own ? Area{world.returns, world.returns_notes} : Area{world.inbox, world.inbox_notes},
+      ring);
+  const i64 place = rail_slot(world, ring, channel, index);
   slot = {world.region + area.row(block.call, place),
           at<float>(world.region, area.note(block.call, place))};
   const int evicted = index - world.chunk_tokens * world.rail_depth;
@@ -156,7 +158,10 @@ __device__ __forceinline__ bool node_sum(const Block& block, Worker& worker, int
 __device__ __forceinline__ bool home_sum(const Block& block, Worker& worker, int channel, int index,
                                          char*& out) {
   const World& world = block.world;
-  const Area returns{world.returns, world.returns_notes};
+  const auto returned = [&](int node) {
+    return ring_area(block, {world.returns, world.returns_notes}, node)
+        .slot(block.call, world.region, rail_slot(world, node, channel, index));
+  };
   reach(block, block.position(index));
   const Holders holders(world, Route(block).owners(world.own_stream, channel, index),
                         [&](u32 rank) { return world.node_of[rank]; });
@@ -170,19 +175,15 @@ __device__ __forceinline__ bool home_sum(const Block& block, Worker& worker, int
                    block.position(index, world.rank));
     ok = ok && await_stamp(block, Step::home_sum, sum, has);
     count_lanes(world.counters->combine_rail, far && block.call.pitch);
-    worker.append(has,
-                  world.region + returns.row(block.call, rail_slot(world, node, channel, index)),
-                  kUnitWeight);
+    worker.append(has, returned(node).row, kUnitWeight);
   });
   if (!ok) return false;
 
   const Result result = result_of(block, worker, block.first_token(channel) + index);
   out = result.row;
   if (rarely(block.call.note_pitch))
-    holders.collect(world, result.values, [&](u32 node) {
-      return at<float>(world.region,
-                       returns.note(block.call, rail_slot(world, node, channel, index)));
-    });
+    holders.collect(world, result.values,
+                    [&](u32 node) { return at<float>(returned(node).note, 0); });
   return true;
 }
 

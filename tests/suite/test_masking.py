@@ -51,6 +51,7 @@ def test_masks_are_set_and_cleared(world):
         else:
             assert rig.masked == masked
             rig.round_trips(seed, SOME_MODES)
+            rig.round_trips(seed, ("grouped",), quantize="fp8")
             other_calls(rig, seed)
             rig.ep.check()
 
@@ -139,4 +140,26 @@ def test_an_earlier_fault_does_not_hide_a_new_mask(world):
         with pytest.raises(PeerError, match="mask is now"):
             trip.combine(got)
         assert rig.ep.masked_ranks == [culprit]
+    world.gather(None)
+
+
+@pytest.mark.only(when=lambda bed: bed.tuned)
+def test_a_late_combine_spoils_no_narrower_rows(world):
+    """A masked rank wakes and sends its sums, while the others' FP8 rows wait to be pulled."""
+    rig, culprit = masking_rig(world), 1
+    lost = Trip(rig, 1, rig.decode_tokens, low_latency=True)
+    got = lost.dispatch(start=True).wait()
+    if world.rank != culprit:
+        rig.ep.set_mask([culprit])
+        rig.masked = [culprit]
+        trip = Trip(rig, 2, rig.decode_tokens, low_latency=True, quantize="fp8")
+        started = trip.dispatch(start=True)
+        rig.ep.check()
+    world.gather(None)
+    if world.rank == culprit:
+        lost.combine(got, start=True)
+        rig.ep.check()
+    world.gather(None)
+    if world.rank != culprit:
+        trip.check_dispatch(started.wait())
     world.gather(None)
