@@ -16,6 +16,7 @@ from hybrid_ep._peers import Peers
 from hybrid_ep._resources import resource_dir
 from tests import emulator
 from tests.emulator._module import HERE
+from tests.emulator.memory import EmulatedHostWords, EmulatedRegion
 
 PROBE = jit.KernelSpec(str(HERE / "probe.cu"), "sm_90")
 
@@ -113,8 +114,8 @@ def test_bulk_copies_happen_late():
 @pytest.mark.beds("torch:1x3")
 def test_ranks_relay_through_shared_memory(world):
     peers, laps = Peers.of(None, 30), 20
-    region = emulator.EmulatedRegion(peers, range(world.size), 64)
-    alarm = emulator.EmulatedHostWords(8)
+    region = EmulatedRegion(peers, range(world.size), 64)
+    alarm = EmulatedHostWords(8)
     fixed = (world.rank, region.address, region.addresses[(world.rank + 1) % world.size])
     emulator.load(PROBE).launcher("relay", 2, 768, 0, fixed)(0, (alarm.address, 0, laps))
     world.gather(None)
@@ -126,7 +127,7 @@ def test_ranks_relay_through_shared_memory(world):
 def misbehave(module, rule):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGABRT, signal.SIG_DFL)
-    region = emulator.EmulatedRegion(Peers(dist.HashStore(), 0, [0], 5), range(1), 4096)
+    region = EmulatedRegion(Peers(dist.HashStore(), 0, [0], 5), range(1), 4096)
     module.launcher("misbehave", 1, 64, 128, ())(0, (region.address, 0, rule))
     os._exit(0)
 

@@ -12,13 +12,14 @@ from hybrid_ep.extension import permute, unpermute
 from hybrid_ep.extension._permute import _calls, _kernels
 from hybrid_ep.jit import build, find_nvcc
 from tests import emulator
+from tests.emulator.memory import EmulatedHostWords
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class EmulatedGpu:
     arch, blocks = "sm_90", 2
-    faults = emulator.EmulatedHostWords(2)
+    faults = EmulatedHostWords(2)
     load = staticmethod(emulator.load)
 
     def stream(self):

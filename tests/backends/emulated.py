@@ -7,7 +7,8 @@ import torch
 from hybrid_ep._shortcuts import empty_on_current
 from hybrid_ep.backend import register_backend
 from hybrid_ep.backend._tuned import Transport, TunedBackend
-from tests.emulator import EmulatedHostWords, EmulatedRegion, load
+from tests.emulator import load
+from tests.emulator.memory import EmulatedHostWords, EmulatedRegion
 
 
 class EmulatedGpu:

@@ -3,9 +3,10 @@
 It checks a kernel's logic, its alignment and the order of its bulk copies. It cannot check scopes,
 proxy fences or speed. A broken rule aborts the process, with the thread and source line on stderr.
 HYBRID_EP_EMULATOR_SEED picks another order of warps.
+
+Stand-ins for the allocator are in `memory`, which imports torch. Loading a kernel does not.
 """
 
-from tests.emulator._memory import EmulatedHostWords, EmulatedRegion
-from tests.emulator._module import EmulatedModule, load
+from tests.emulator._module import EmulatedModule, build_once, load
 
-__all__ = ["EmulatedHostWords", "EmulatedModule", "EmulatedRegion", "load"]
+__all__ = ["EmulatedModule", "build_once", "load"]

@@ -17,7 +17,8 @@ HERE = Path(__file__).resolve().parent
 BUILD = HERE.parents[1] / "build" / "emulator"
 TIMEOUT = 300
 
-COMMON = ["-std=c++17", "-g", "-fPIC", "-fno-strict-aliasing", f"-I{HERE / 'include'}"]
+# Line tables are all that a fault's report reads, and full debug info takes a third of a build.
+COMMON = ["-std=c++17", "-g1", "-fPIC", "-fno-strict-aliasing", f"-I{HERE / 'include'}"]
 KERNEL = ["-O1", "-ffp-contract=off", "-fvisibility=hidden", "-fno-exceptions", "-Wno-attributes"]
 CHECKS = ["-fsanitize=alignment", "-fno-sanitize-recover=all", "-Werror=return-type"]
 LINK = ["-shared", "-Wl,-z,now,-z,defs"]
@@ -49,7 +50,9 @@ class EmulatedModule:
 
 def load(spec):
     """The module of a `KernelSpec`. Its architecture, archives and nvcc flags play no part."""
-    return EmulatedModule(_once("kernel", spec.digest(), functools.partial(_compile_kernel, spec)))
+    return EmulatedModule(
+        build_once("kernel", spec.digest(), functools.partial(_compile_kernel, spec))
+    )
 
 
 @functools.cache
@@ -68,7 +71,7 @@ def _own_digest():
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _once(kind, key, make):
+def build_once(kind, key, make):
     """The library that `make(folder)` leaves as out.so, built by one process for all."""
     digest = hashlib.sha256(f"{HERE}{_own_digest()}{key}".encode()).hexdigest()[:24]
     path = BUILD / f"{kind}-{digest}.so"
@@ -86,7 +89,7 @@ def _runtime():
     sources = sorted(HERE.glob("runtime/*.cpp"))
     # A shadow stack would refuse the fibers' returns.
     flags = [*COMMON, "-O2", "-fcf-protection=none", "-fno-semantic-interposition", *LINK]
-    return _once("runtime", "", lambda folder: _gxx(folder, *flags, *sources, "-o", "out.so"))
+    return build_once("runtime", "", lambda folder: _gxx(folder, *flags, *sources, "-o", "out.so"))
 
 
 def _compile_kernel(spec, folder):

@@ -9,7 +9,7 @@ from unittest import mock
 from cuda.bindings import driver
 
 from hybrid_ep import _driver
-from tests.emulator._memory import libc, map_file, reserve
+from tests.emulator.memory import libc, map_file, reserve
 
 GRANULE = 1 << 16
 FABRIC = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC

@@ -3,9 +3,10 @@
 import ctypes
 import functools
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
+
+from tests.emulator import build_once
 
 HERE = Path(__file__).resolve().parent
 MOST_RANKS = 16
@@ -110,11 +111,19 @@ class State:
 
 @functools.cache
 def _describer(include):
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/describe.so"
+    def make(folder):
         command = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC", HERE / "describe.cpp"]
-        includes = [f"-I{HERE / 'include'}", f"-I{include}"]
-        subprocess.run([*command, *includes, "-o", path], check=True, timeout=120)
-        library = ctypes.CDLL(path)
+        subprocess.run(
+            [*command, f"-I{HERE / 'include'}", f"-I{include}", "-o", folder / "out.so"],
+            check=True,
+            timeout=120,
+        )
+
+    stubs = sorted(path for path in HERE.glob("include/**/*") if path.is_file())
+    version = include / "non_abi/nvshmem_version.h"
+    texts = [
+        path.read_text() for path in (HERE / "describe.cpp", HERE / "fabric.h", version, *stubs)
+    ]
+    library = ctypes.CDLL(str(build_once("describe", repr(texts), make)))
     library.describe.restype = library.is_idle.restype = ctypes.c_bool
     return library

@@ -6,6 +6,7 @@ import os
 
 from hybrid_ep._driver import api, call, on_device
 from hybrid_ep.jit import Module, build
+from tests import emulator
 
 # The kernels use nothing that a later GPU lacks, but a cubin runs on one architecture only.
 ARCH = os.environ.get("HYBRID_EP_RESPONDER_ARCH", "sm_90")
@@ -70,10 +71,6 @@ class Cpu:
         ctypes.memmove(address, source, nbytes)
 
     def load(self, spec):
-        from tests import (
-            emulator,
-        )  # It imports torch, which the GPU's server starts faster without.
-
         return emulator.load(spec)
 
     def synchronize(self):

@@ -5,16 +5,24 @@ module would wait for the NIC's kernel. This prints the arenas' handles, starts 
 of its input, and ends with the input.
 """
 
+import ctypes
 import json
 import select
 import sys
 
 from hybrid_ep.jit import KernelSpec
-from tests.responder.fabric import HEAP_OFFSET, HERE, Config
+from tests.responder.fabric import HEAP_OFFSET, HERE, Config, Report
 from tests.responder.machines import ARCH, MACHINES
 
 SPEC = KernelSpec(str(HERE / "server.cu"), ARCH)
 SHIFT_NS = 2_000_000
+IDLE_SHIFTS, NAP = 50, 0.02
+"""On the CPU, a NIC that has had no work for so many shifts naps between them, for so long."""
+
+
+def slots_served(arenas):
+    offset = 8 * Report._fields.index("slots")
+    return sum(ctypes.c_uint64.from_address(arena + offset).value for arena in arenas)
 
 
 def main(machine, config):
@@ -25,9 +33,13 @@ def main(machine, config):
     print(json.dumps(handles), flush=True)
     if not sys.stdin.readline():
         return
-    while not select.select([sys.stdin], [], [], 0)[0]:
+    served = idle = 0
+    while not select.select([sys.stdin], [], [], NAP if idle > IDLE_SHIFTS else 0)[0]:
         launch(0, (SHIFT_NS,))
         machine.synchronize()
+        if machine is MACHINES["cpu"]:
+            before, served = served, slots_served(arenas)
+            idle = idle + 1 if served == before else 0
 
 
 if __name__ == "__main__":

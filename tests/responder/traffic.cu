@@ -114,8 +114,12 @@ extern "C" __global__ void __launch_bounds__(512, 1)
   Scoreboard& board = *traffic.board;
   const Word ends = 2 * traffic.streams;
   if (blockIdx.x >= ends)
-    return serve(fabric, blockIdx.x - ends, gridDim.x - ends,
-                 [&] { return ptx::load_relaxed(&board.finished) == ends; });
+    return serve(fabric, blockIdx.x - ends, gridDim.x - ends, [&] {
+#ifndef __CUDACC__
+      emulator::progress();  // Or the emulator would leave the core to ranks that do not exist.
+#endif
+      return ptx::load_relaxed(&board.finished) == ends;
+    });
 
   const hep::Watch watch{&board.alarm, &board.first_failure, traffic.timeout_ns};
   const Stream stream{fabric, traffic, watch, blockIdx.x % traffic.streams};

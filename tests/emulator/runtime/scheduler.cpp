@@ -66,6 +66,7 @@ struct Launch {
   void** parameters;
   void* stack_pointer;
   bool progressed;
+  u32 flip, turn;  // In a round of the running warp, lane `turn ^ flip` is next.
   std::vector<Block> blocks;
   std::vector<Warp> warps;
   std::vector<Thread> threads;
@@ -75,9 +76,21 @@ __thread Launch* launch __attribute__((tls_model("initial-exec")));
 
 u32 lane_bit(const Thread& thread) { return 1u << thread.thread.x % 32; }
 
+// Resumes the next lane of the round, or else the scheduler. Lanes mostly stop at the same place,
+// so going straight from one to the next lets the CPU predict the returns.
+void hand_over(void** from, Warp& warp) {
+  while (launch->turn < 32) {
+    const u32 lane = launch->turn++ ^ launch->flip;
+    if (!(warp.runnable >> lane & 1)) continue;
+    place = &warp.lanes[lane];
+    return switch_fiber(from, warp.lanes[lane].stack_pointer);
+  }
+  switch_fiber(from, launch->stack_pointer);
+}
+
 void suspend(Thread& thread) {
   thread.warp->runnable &= ~lane_bit(thread);
-  switch_fiber(&thread.stack_pointer, launch->stack_pointer);
+  hand_over(&thread.stack_pointer, *thread.warp);
 }
 
 void close_meeting_if_full(Warp& warp) {
@@ -160,13 +173,9 @@ void run_warp(Warp& warp) {
   warp.runnable |= warp.polling;
   warp.polling = 0;
   for (u32 rounds = 1 + random() % 32; rounds && warp.runnable; --rounds) {
-    const u32 flip = random() % 32;
-    for (u32 i = 0; i < 32; ++i) {
-      if (!(warp.runnable >> (i ^ flip) & 1)) continue;
-      Thread& thread = warp.lanes[i ^ flip];
-      place = &thread;
-      switch_fiber(&launch->stack_pointer, thread.stack_pointer);
-    }
+    launch->flip = random() % 32;
+    launch->turn = 0;
+    hand_over(&launch->stack_pointer, warp);
   }
   place = nullptr;
 }
@@ -245,7 +254,7 @@ const Meeting& meet(const char* kind, u32 mask, u64 value) {
   warp.arrived |= lane_bit(thread);
   warp.runnable &= ~lane_bit(thread);
   close_meeting_if_full(warp);
-  switch_fiber(&thread.stack_pointer, launch->stack_pointer);
+  hand_over(&thread.stack_pointer, *thread.warp);
   return meeting;
 }
 
@@ -262,7 +271,7 @@ Tally meet_block(const char* kind, bool vote) {
   block.arriving.votes += vote;
   thread.warp->runnable &= ~lane_bit(thread);
   close_barrier_if_full(block);
-  switch_fiber(&thread.stack_pointer, launch->stack_pointer);
+  hand_over(&thread.stack_pointer, *thread.warp);
   return block.last;
 }
 
