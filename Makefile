@@ -22,7 +22,7 @@ demo: $(VENV)/.installed
 	$(BIN)/hybrid-ep demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check

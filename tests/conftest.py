@@ -1,12 +1,28 @@
 """Connects pytest to the harness: see tests/harness/__init__.py."""
 
 import inspect
+import os
 
 import pytest
 
 from tests.harness import DEFAULT_BEDS, SUITE_BEDS, Bed, Pool, RankFailure
 
 POOL = pytest.StashKey[Pool]()
+LONG_FILES = (
+    "demo",
+    "docs",
+    "install",
+    "kernels",
+    "namespaces",
+    "nvshmem",
+    "paddle",
+    "train_example",
+    "transformers",
+)
+"""Workers take these right after the beds, so that neither is left with a long one at the end."""
+
+# The cores are all taken, so a team of threads would mostly spin, waiting for its last member.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):
@@ -58,7 +74,15 @@ def pytest_collection_modifyitems(config, items):
         else:
             unsuited.append(item)
     config.hook.pytest_deselected(items=unsuited)
-    items[:] = [item for group in by_bed.values() for item in group]
+    groups = list(by_bed.values())
+    if hasattr(config, "workerinput"):
+        bedless, *beds = groups
+        groups = [*sorted(beds, key=len, reverse=True), sorted(bedless, key=is_short)]
+    items[:] = [item for group in groups for item in group]
+
+
+def is_short(item):
+    return item.path.stem.removeprefix("test_") not in LONG_FILES
 
 
 def pytest_sessionfinish(session):

@@ -53,7 +53,17 @@ def test_the_table_and_its_file(capfd, monkeypatch, tmp_path, small):
     assert "deep_ep" in report["not_measured"]["deep_ep"]["skipped"]
 
 
+def run_briefly(world, request):
+    """With one timed call to a batch. The table's test keeps the real count."""
+    from hybrid_ep.cli._bench import _timing
+    from hybrid_ep.cli._bench._run import run
+
+    _timing.CALLS = 1
+    return run(world, request)
+
+
 def test_every_suite_runs(capfd, monkeypatch, tmp_path, small):
+    monkeypatch.setattr(_command, "launch", lambda _, *a, **k: launch(run_briefly, *a, **k))
     suites = [word for suite in SUITES if suite != "table" for word in ("--suite", suite)]
     status, _, err = command(capfd, monkeypatch, "bench", *small, *suites, "--no-peers")
     assert status == 0, err
@@ -213,7 +223,6 @@ def test_our_own_drop_in_is_no_peer(monkeypatch, tmp_path):
 def run_then_add_peers(world, request):
     """The drop-in plays DeepEP's three lines. One setting of V1 sums wrongly on one rank."""
     from hybrid_ep.cli._bench import _deep_ep
-    from hybrid_ep.cli._bench._run import run
     from hybrid_ep.extension import deep_ep
 
     class Buffer(deep_ep.Buffer):
@@ -227,13 +236,15 @@ def run_then_add_peers(world, request):
         return made
 
     names = ["dispatch_grouped_fp8", "combine_grouped", "combine_plain", "decode_round_trip"]
-    before = run(world, replace(request, patterns=names, peers=list(PEERS), only_peers=False))
+    before = run_briefly(
+        world, replace(request, patterns=names, peers=list(PEERS), only_peers=False)
+    )
     last_config = [None]
     package = types.SimpleNamespace(**vars(deep_ep) | {"Buffer": Buffer, "Config": config})
     _deep_ep.installed = lambda _: package
     with pytest.raises(ConfigError, match="with tokens 9, and this run has 10"):
-        run(world, replace(request, tokens=10))
-    return run(world, request) | {"before": before}
+        run_briefly(world, replace(request, tokens=10))
+    return run_briefly(world, request) | {"before": before}
 
 
 def test_peers_are_added_to_a_file_at_their_best_setting(capfd, monkeypatch, tmp_path, small):

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.skipif(
 
 def run(*command, cwd):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("PYTHONPATH", "GIT_"))}
+    environment |= {"CFLAGS": "-O0", "CXXFLAGS": "-O0"}  # Optimising takes most of a build.
     done = subprocess.run(
         command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=500, check=False
     )

@@ -19,33 +19,37 @@ FAMILIES = ("dispatch", "combine", "decode_dispatch", "decode_combine")
 STREAMED = FAMILIES[:2]
 
 
-def spec_for(family, transport="none", arch="sm_90", dtype="bfloat16", bypass="gpu"):
+def spec_for(family, transport="none", arch="sm_90", dtype="bfloat16", bypass="gpu", masking=False):
     nodes = 1 if transport == "none" else 2
     topology = Topology(
         nodes=nodes, ranks_per_node=4, kernels={"release_scope": {"bypass": bypass}}
     )
-    plan = make_plan(topology, Cluster((4,) * nodes), Shape(64, 8, 2, 16, 4, dtype=dtype))
+    cluster = Cluster((4,) * nodes, maskable=masking)
+    plan = make_plan(topology, cluster, Shape(64, 8, 2, 16, 4, dtype=dtype))
     assert families(plan) == FAMILIES
     spec = kernel_spec(plan, family, arch)
     return replace(spec, defines=(*spec.defines, ("HEP_TRANSPORT", f'"transport/{transport}.cuh"')))
 
 
+# Each family meets each transport, architecture and type, and each transport both architectures.
+# Both NVSHMEMs are linked with combine and with another family, whose limits on registers differ.
 @pytest.mark.parametrize(
-    ("transport", "arch", "dtype", "nvshmem"),
+    ("transport", "arch", "dtype", "nvshmem", "names"),
     [
-        ("none", "sm_90", "bfloat16", None),
-        ("none", "sm_100", "float16", None),
-        ("ibgda", "sm_90", "float32", None),
-        ("ibgda", "sm_100", "bfloat16", None),
-        ("nvshmem", "sm_90", "bfloat16", "3.4.5"),
-        ("nvshmem", "sm_100", "bfloat16", "3.7.2"),
+        ("none", "sm_90", "float32", None, "dispatch decode_combine"),
+        ("none", "sm_100", "float16", None, "combine decode_dispatch"),
+        ("ibgda", "sm_90", "float32", None, "combine decode_dispatch"),
+        ("ibgda", "sm_100", "float16", None, "dispatch decode_combine"),
+        ("nvshmem", "sm_90", "bfloat16", "3.4.5", "combine decode_dispatch"),
+        ("nvshmem", "sm_100", "bfloat16", "3.7.2", "dispatch combine decode_combine"),
     ],
 )
-def test_every_family_compiles(transport, arch, dtype, nvshmem):
-    specs = [spec_for(family, transport, arch, dtype) for family in FAMILIES]
+def test_every_family_compiles(transport, arch, dtype, nvshmem, names):
+    masking = transport == "ibgda"  # test_ptx.py builds that transport without.
+    specs = [spec_for(family, transport, arch, dtype, masking=masking) for family in names.split()]
     if nvshmem:
         specs = [link_nvshmem(spec, install(nvshmem)) for spec in specs]
-    for family, cubin in zip(FAMILIES, build(specs), strict=True):
+    for family, cubin in zip(names.split(), build(specs), strict=True):
         assert cubin.startswith(b"\x7fELF") and f".text.{family}\0".encode() in cubin
 
 

@@ -17,6 +17,7 @@ PRELOADED = [
     "hybrid_ep.backend._torch",
     "hypothesis",
     "torch.fx.experimental.symbolic_shapes",  # The first backward pass imports it.
+    "torch._dynamo",  # So do checkpointing, Megatron and transformers.
 ]
 DEADLINE = 150
 """Seconds for one function. The first may have to compile kernels."""
@@ -84,7 +85,6 @@ class Pool:
     def _spawn(self):
         from tests.harness.worker import serve  # It imports torch, which other tests do without.
 
-        os.environ.setdefault("OMP_NUM_THREADS", "1")
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(PRELOADED)
         for rank in range(self.bed.size):

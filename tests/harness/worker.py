@@ -2,6 +2,7 @@
 
 import ast
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import os
@@ -21,6 +22,7 @@ from tests.harness.world import World
 
 def serve(bed, rank, pipe, log, environment):
     """Joins the group, then answers each request with a status and a value."""
+    gc.freeze()  # Or each full collection walks all of torch, and copies the fork server's pages.
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
