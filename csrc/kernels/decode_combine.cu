@@ -118,8 +118,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   Worker worker(own_warp());
   const bool works = worker.number < kWorkers;
 
-  if (call.phases & kWeigh && !send_weights(block)) return;
   if (call.phases & kGreet) {
+    if (call.phases & kWeigh && !send_weights(block)) return;
     if (!works) push_heading(block);
     if (!all_in_block(!works || push_sums(block, worker, channel))) return;
     greet_everyone(block, [&](int rank) { return put_sums(block, channel, rank); });

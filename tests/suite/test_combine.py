@@ -17,6 +17,8 @@ def test_weights_from_either_end(world, mode):
     for grad in (True, False):  # Without, a low-latency combine carries the weights itself.
         with torch.set_grad_enabled(grad):
             trip.check_combine(trip.combine(got, topk_weights=trip.weights), weighted=True)
+            started = trip.combine(got, start=True, topk_weights=trip.weights)
+            trip.check_combine(started.wait(), weighted=True)
     trip.check_combine(trip.combine(got))
 
 

@@ -88,7 +88,7 @@ class LaneQueue:
         def finish() -> None:
             if join is None:
                 self.enter()
-                words.phases = _abi.MOVE
+                words.phases = words.phases & ~_abi.GREET | _abi.MOVE
                 self.launch(kernel, words, reads)
             else:
                 join()
