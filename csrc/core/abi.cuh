@@ -28,6 +28,12 @@ struct Counters {
   u64 dispatch_nvlink, dispatch_rail, dispatch_dropped, combine_nvlink, combine_rail;
 };
 
+// A channel's latest call, and the one that would pass a started call on its lane. They lie
+// together, so that a kernel opens with one trip.
+struct Epochs {
+  u64 latest, passing;
+};
+
 // Pinned host memory, which kernels write.
 struct Report {
   Alarm alarm;
@@ -59,7 +65,7 @@ struct World {
   const Link* forward_links;  // [streams - 1], to the sources that it forwards for.
   const Roster* roster;
   const void* rail_state;
-  u64* epochs;  // [channel]
+  Epochs* epochs;  // [channel]
   u64* first_failure;
   Counters* counters;
   u64* expert_rows;  // [experts]

@@ -71,7 +71,7 @@ struct Block {
   // Sets up shared memory, and counts the call if this launch begins it. False once broken.
   __device__ bool open() {
     const bool begins = call.phases & kGreet;
-    const u64 epoch = world.epochs[blockIdx.x] + begins;
+    const u64 epoch = world.epochs[blockIdx.x].latest + begins;
     const bool broken = ptx::load_relaxed(world.first_failure);
     const int thread = threadIdx.x;
     char* region = world.regions[min(thread, world.node_size - 1)];
@@ -87,7 +87,7 @@ struct Block {
     }
     ptx::fence_async_shared();
     if (!all_in_block(!broken)) return false;
-    if (begins && thread == 0) world.epochs[blockIdx.x] = epoch;
+    if (begins && thread == 0) world.epochs[blockIdx.x].latest = epoch;
     return true;
   }
 

@@ -49,7 +49,7 @@ struct LaneGuard {
   u64 passing;
 
   __device__ explicit LaneGuard(const Block& block)
-      : word(at<u64>(block.world.region, block.world.marks) + blockIdx.x), passing(*word) {}
+      : word(&block.world.epochs[blockIdx.x].passing), passing(*word) {}
 
   // The whole block calls it, once open. False if a wait failed.
   __device__ bool enter(const Block& block) const {

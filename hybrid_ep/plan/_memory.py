@@ -117,7 +117,6 @@ def _decode_lane(cluster: Cluster, shape: Shape, tuning: Tuning) -> Lane:
     greeting = _greeting(cluster, shape, channel_tokens)
     slots = cluster.ranks * channels * channel_tokens
     doubled = {
-        "marks": channels * _WORD,  # Needs one copy, but is read with the flags.
         "greeted": cluster.ranks * channels * _WORD,
         "greetings": (cluster.ranks + cluster.maskable) * channels * greeting.nbytes,
         "hello": max(cluster.node_sizes) * channels * _WORD,

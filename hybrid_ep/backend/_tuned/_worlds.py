@@ -34,7 +34,8 @@ class Worlds:
         self._members = cluster.nodes[cluster.node_of[rank]]
 
         lanes = 1 + len(plan.memory.decode)
-        self.epochs = self.table([[FIRST_EPOCH] * max(plan.sms, tuning.decode_sms)] * lanes)
+        words = 2 * max(plan.sms, tuning.decode_sms)  # `Epochs` in csrc/core/abi.cuh.
+        self.epochs = self.table([[FIRST_EPOCH] * words] * lanes)
         self._totals = self.table([0] * (len(_COUNTERS) + shape.num_experts + cluster.ranks))
         counters, expert_rows, waited = self._split(self._totals)
         self._region = region
