@@ -55,6 +55,11 @@ def primary_context(device_index: int) -> Any:
     return call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device_index))
 
 
+def device_uuid(device_index: int) -> bytes:
+    """The same in every process, whatever GPUs it can see."""
+    return bytes(call("cuDeviceGetUuid", call("cuDeviceGet", device_index)).bytes)
+
+
 @contextmanager
 def on_device(device_index: int) -> Iterator[None]:
     """Makes the device's primary context current for a while, on any thread."""

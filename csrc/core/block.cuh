@@ -36,7 +36,7 @@ struct Shift {
 };
 
 struct Shared {
-  char slots[kWorkers][kSlotBytes];  // Routing uses these as scratch, before any row moves.
+  char slots[kWorkers][kSlotBytes];  // Routing uses these as scratch, while they hold no row.
   u64 barriers[kWorkers][kTiles];
   char* rows[kWorkers][kListRows];
   u32 tags[kWorkers][kListRows];

@@ -1,5 +1,5 @@
 // The low-latency protocol. Every rank has a slot for each token of each rank. A sender fills
-// slots, and its greeting follows as their signal. So the sending half of a call never waits.
+// slots, and its greeting follows as their signal. So a sending half need not wait for room.
 #pragma once
 
 #include "roles/rails.cuh"

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from hybrid_ep._capture import capturing
-from hybrid_ep._driver import DriverError, call, on_device
+from hybrid_ep._driver import DriverError, call, device_uuid, on_device
 from hybrid_ep._errors import CapacityError, ConfigError, Error, PeerError
 from hybrid_ep._peers import Peers
 from hybrid_ep.allocator._mailbox import Mailbox, host_name
@@ -121,8 +121,8 @@ class SharedRegion(Region):
         _empty_garbage()
         with on_device(self._index):
             free, _ = call("cuMemGetInfo")
-            uuid = call("cuDeviceGetUuid", call("cuDeviceGet", self._index))
-        return _Request(host_name(), bytes(uuid.bytes), int(free), self.nbytes, members)
+            uuid = device_uuid(self._index)
+        return _Request(host_name(), uuid, int(free), self.nbytes, members)
 
     def _share(self, members: range, fabric: bool, temporary: ExitStack) -> None:
         rank = self._peers.rank

@@ -1,6 +1,5 @@
 """Started calls, mixed protocols and ranks that drift apart."""
 
-import time
 from unittest import mock
 
 import pytest
@@ -47,9 +46,7 @@ def test_a_replay_over_an_unfinished_call_is_an_error(world):
     lane = rig.ep._backend._runtime.decode[0]
     with mock.patch.object(lane, "dispatch", wraps=lane.dispatch) as kernel:
         started = replayed.dispatch(start=True)
-        time.sleep(
-            0.1 * (world.rank == 0)
-        )  # The others must not send over what it has yet to read.
+        rig.delay(0, 0.1)  # The others must not send over what it has yet to read.
         got = started.wait()
     pending = eager.dispatch(start=True)
     got.x.zero_()

@@ -31,7 +31,6 @@ class Runtime:
         self._broken: PeerError | None = None
         self._healthy = False
         self.placements = Placements(gpu)
-        self._masked: frozenset[int] = frozenset()
         with ExitStack() as self._resources:
             self._open(transport_type)
             self._resources = self._resources.pop_all()
@@ -149,7 +148,7 @@ class Runtime:
     def resume(self, cluster: Cluster, generation: int, epoch: int) -> None:
         """No flag is cleared: the epochs jump past all that any rank has written."""
         self._witness.close()
-        self._masked = self.buffers.masked = cluster.masked
+        self.buffers.masked = cluster.masked
         self._first_epoch = self._origin + epoch + _EPOCH_GAP
         self.worlds.rewire(cluster, generation, self._first_epoch)
         self.placements.mask(cluster.masked)
@@ -163,7 +162,7 @@ class Runtime:
             try:
                 self.synchronize()
             finally:
-                self._healthy = not (self.report.aborted or self._masked)
+                self._healthy = not (self.report.aborted or self.buffers.masked)
                 self.synchronize()  # An interrupt has aborted the kernels, but they must end.
 
     def _give_up(self, reason: str) -> None:

@@ -1,6 +1,6 @@
 """Copies on a stream that need no SM."""
 
-from hybrid_ep._driver import call
+from hybrid_ep._driver import call, device_uuid
 from hybrid_ep._peers import Peers
 from hybrid_ep.allocator import HostWords
 
@@ -13,7 +13,7 @@ class Copier:
     """
 
     def __init__(self, peers: Peers, device_index: int, nbytes: int, use_sms: bool) -> None:
-        uuid = bytes(call("cuDeviceGetUuid", call("cuDeviceGet", device_index)).bytes)
+        uuid = device_uuid(device_index)
         uuids = peers.gather(uuid, "the construction of AllGather")
         self._by_host = [not use_sms and theirs == uuid for theirs in uuids]
         self._host = HostWords(0 if use_sms else -(-nbytes // 8), device_index)
@@ -29,4 +29,4 @@ class Copier:
             call("cuMemcpyHtoDAsync", target, self._host.address, nbytes, stream)
 
     def close(self) -> None:
-        self._host.close()
+        del self._host  # That frees it. Its own `close` would first copy all that it holds.
