@@ -58,7 +58,8 @@ def test_any_shape_and_dtype_arrives_by_rank(world, use_sms):
     torch.manual_seed(0)
     cases = [((3, 5), torch.bfloat16), ((), torch.int64), ((0, 4), torch.float32)]
     cases += [((1001,), torch.uint8), ((2, 500), torch.float64)]
-    with machine(world) as fake, AllGather(slot_bytes=1000, use_sms=use_sms) as gatherer:
+    options = {"slot_bytes": 1000, "timeout": 10, "use_sms": use_sms}
+    with machine(world) as fake, AllGather(**options) as gatherer:
         for shape, dtype in cases:
             expected = (torch.rand(world.size, *shape) * 99).to(world.device, dtype)
             out = gatherer.all_gather(expected[world.rank])

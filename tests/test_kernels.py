@@ -31,25 +31,23 @@ def spec_for(family, transport="none", arch="sm_90", dtype="bfloat16", bypass="g
     return replace(spec, defines=(*spec.defines, ("HEP_TRANSPORT", f'"transport/{transport}.cuh"')))
 
 
-# Each family meets each transport, architecture and type, and each transport both architectures.
-# Both NVSHMEMs are linked with combine and with another family, whose limits on registers differ.
 @pytest.mark.parametrize(
-    ("transport", "arch", "dtype", "nvshmem", "names"),
+    ("transport", "arch", "dtype", "nvshmem"),
     [
-        ("none", "sm_90", "float32", None, "dispatch decode_combine"),
-        ("none", "sm_100", "float16", None, "combine decode_dispatch"),
-        ("ibgda", "sm_90", "float32", None, "combine decode_dispatch"),
-        ("ibgda", "sm_100", "float16", None, "dispatch decode_combine"),
-        ("nvshmem", "sm_90", "bfloat16", "3.4.5", "combine decode_dispatch"),
-        ("nvshmem", "sm_100", "bfloat16", "3.7.2", "dispatch combine decode_combine"),
+        ("none", "sm_90", "bfloat16", None),
+        ("none", "sm_100", "float16", None),
+        ("ibgda", "sm_90", "float32", None),
+        ("ibgda", "sm_100", "bfloat16", None),
+        ("nvshmem", "sm_90", "bfloat16", "3.4.5"),
+        ("nvshmem", "sm_100", "bfloat16", "3.7.2"),
     ],
 )
-def test_every_family_compiles(transport, arch, dtype, nvshmem, names):
+def test_every_family_compiles(transport, arch, dtype, nvshmem):
     masking = transport == "ibgda"  # test_ptx.py builds that transport without.
-    specs = [spec_for(family, transport, arch, dtype, masking=masking) for family in names.split()]
+    specs = [spec_for(family, transport, arch, dtype, masking=masking) for family in FAMILIES]
     if nvshmem:
         specs = [link_nvshmem(spec, install(nvshmem)) for spec in specs]
-    for family, cubin in zip(names.split(), build(specs), strict=True):
+    for family, cubin in zip(FAMILIES, build(specs), strict=True):
         assert cubin.startswith(b"\x7fELF") and f".text.{family}\0".encode() in cubin
 
 

@@ -137,7 +137,7 @@ STORES_READ = matching(r"cp\.async\.bulk\.wait_group")
 STORES_LANDED = matching(r"cp\.async\.bulk\.wait_group$")
 SHARED_FENCE = matching(r"fence\.proxy\.async\.shared")
 GLOBAL_FENCE = matching(r"fence\.proxy\.async\.global")
-RELEASE = matching(r"st\.release", outside=["fail"])  # A failure's report brings no rows.
+RELEASE = matching(r"st\.release")
 TRANSPORT = ("ibgda",)
 
 
@@ -221,7 +221,10 @@ def check_tma_stores_land_before_the_release(program, family):
     program.require(GLOBAL_FENCE, after=STORES_LANDED, before=RELEASE)
     if family != "combine":
         for_peers = matching(BULK_STORE, inside=("stage", "stage_tokens", "push_sums"))
-        program.require(STORES_LANDED, after=for_peers, before=RELEASE)
+        # Only this kernel waits between its stores. The report of a failed wait brings no rows.
+        reports = ["fail"] if family == "decode_combine" else []
+        signals = matching(r"st\.release", outside=reports)
+        program.require(STORES_LANDED, after=for_peers, before=signals)
         return
     # One loop serves all three sums, and the last of them has no reader to wait for.
     for store in program.find(matching(BULK_STORE)):
