@@ -100,6 +100,13 @@ def ranks(request, bed):
     return stash.setdefault(POOL, Pool(bed))
 
 
+@pytest.fixture(scope="module")
+def fresh_ranks(pytestconfig):
+    """For a file that counts descriptors. Earlier tests' connections may still be closing."""
+    if POOL in pytestconfig.stash:
+        pytestconfig.stash[POOL].close()
+
+
 @pytest.fixture
 def world(ranks):
     """Stands for each rank's own world, which `pytest_pyfunc_call` puts in its place."""

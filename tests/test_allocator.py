@@ -16,6 +16,7 @@ from tests.emulator.driver import FakeDriver
 NBYTES = 100_000
 CPU = torch.device("cpu", 0)
 
+pytestmark = pytest.mark.usefixtures("fresh_ranks")
 on_fake = pytest.mark.beds("torch:2x2")
 
 
