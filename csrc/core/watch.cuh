@@ -25,8 +25,8 @@ constexpr int kUnknownPeer = -1;
 
 struct Watch {
   Alarm* alarm;
-  u64*
-      first_failure;  // Device memory: set once broken. Elects the thread that fills in the record.
+  // Device memory: set once broken. Elects the thread that fills in the record.
+  u64* first_failure;
   u64 timeout_ns;
 
   // Polls `ready` until it holds. Returns false, never trapping, after the deadline or an abort.

@@ -132,8 +132,7 @@ struct Worker {
   template <class Loaded, class Meanwhile>
   __device__ __forceinline__ void load(const char* from, int begin, int end, Use use, Loaded loaded,
                                        Meanwhile meanwhile) {
-    int offset = begin;
-    ROLLED do {
+    ROLLED for (int offset = begin;;) {
       const int bytes = min(kSlotBytes, end - offset);
       reclaim();
       if (bytes) fetch(0, from + offset, bytes, use);
@@ -141,9 +140,8 @@ struct Worker {
       if (!bytes) return;
       await(0);
       loaded(offset, bytes);
+      if ((offset += kSlotBytes) >= end) return;
     }
-    while ((offset += kSlotBytes) < end)
-      ;
   }
 
   // Waits for the stores to land, so that a release after this covers them.

@@ -60,10 +60,8 @@ struct LaneGuard {
     const i64 other_copy = world.greeted + world.parity_bytes - 2 * block.parity();
     bool ok = true;
     ROLLED for (int rank = threadIdx.x; ok && rank < world.ranks; rank += kThreads) {
-      const u64* flag = at<u64>(world.region, flag_offset(block, other_copy, rank, blockIdx.x));
-      ok = is_masked(world, rank) || block.watch.until(Step::greet, rank, [&] {
-        return load_signal(block, flag, rank) == block.epoch() - 1;
-      });
+      ok = await_flag(block, flag_offset(block, other_copy, rank, blockIdx.x), rank,
+                      /*timed=*/false, /*calls_ago=*/1);
     }
     ptx::fence_async_global();
     return all_in_block(ok);

@@ -100,16 +100,15 @@ __device__ __forceinline__ bool list_node_terms(const Block& block, Worker& work
 // Waits for room for a node's sum: in the ring that the rail sends from, or for this rank's own
 // tokens, by the bypass, in the ring that it would have landed in.
 __device__ __forceinline__ bool await_node_slot(const Block& block, int stream, int source,
-                                                int channel, int index, Result& slot) {
+                                                int channel, int index, Result& result) {
   const World& world = block.world;
   const bool own = stream == world.own_stream;
   const int ring = own ? world.node : stream;
   const Area area = ring_area(
       block, own ? Area{world.returns, world.returns_notes} : Area{world.inbox, world.inbox_notes},
       ring);
-  const i64 place = rail_slot(world, ring, channel, index);
-  slot = {world.region + area.row(block.call, place),
-          at<float>(world.region, area.note(block.call, place))};
+  const Slot slot = area.slot(block.call, world.region, rail_slot(world, ring, channel, index));
+  result = {slot.row, at<float>(slot.note, 0)};
   const int evicted = index - world.chunk_tokens * world.rail_depth;
   const int chunk = chunk_of(world, index);
   const Awaited room =

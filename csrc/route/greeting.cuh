@@ -123,13 +123,15 @@ __device__ __forceinline__ bool post_greeting(const Block& block, int peer, int 
                      flag_offset(block, block.world.greeted, mailbox, blockIdx.x), block.epoch());
 }
 
-// A thread waits for a flag that `rank` sets.
-__device__ __forceinline__ bool await_flag(const Block& block, i64 offset, int rank, bool timed) {
+// A thread waits for a flag that `rank` sets in this call, or set `calls_ago`.
+__device__ __forceinline__ bool await_flag(const Block& block, i64 offset, int rank, bool timed,
+                                           int calls_ago = 0) {
   if (is_masked(block.world, rank)) return true;
   const u64* word = at<u64>(block.world.region, offset);
   const u64 began = timed ? ptx::now_ns() : 0;
-  const bool ok = block.watch.until(
-      Step::greet, rank, [&] { return load_signal(block, word, rank) == block.epoch(); });
+  const bool ok = block.watch.until(Step::greet, rank, [&] {
+    return load_signal(block, word, rank) == block.epoch() - calls_ago;
+  });
   if (timed && rank != block.world.rank)
     atomicAdd(block.world.waited_ns + rank, ptx::now_ns() - began);
   return ok;
