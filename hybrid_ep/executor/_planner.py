@@ -98,18 +98,10 @@ def _combine_stages(tuning: Tuning, rails: bool) -> tuple[Stage, ...]:
 
 
 def _decode_stages(tuning: Tuning, rails: bool) -> tuple[Stage, ...]:
-    sms = tuning.decode_sms
+    sms, nvlink = tuning.decode_sms, tuning.nvlink_scope
     stages = (
-        Stage(
-            "push", "nvlink", tuning.nvlink_scope, sms, "stage each row, or store each sum at home"
-        ),
+        Stage("push", "nvlink", nvlink, sms, "stage each row, or store each sum at home"),
         Stage("put", "rail", tuning.rail_scope, sms, "straight to the rank, with no forwarder"),
-        Stage(
-            "receive",
-            "local",
-            tuning.bypass_scope,
-            sms,
-            "pull the rows into place, or sum the slots",
-        ),
+        Stage("receive", "nvlink", nvlink, sms, "pull the rows into place, or sum the slots"),
     )
     return tuple(stage for stage in stages if rails or stage.link != "rail")
