@@ -48,7 +48,7 @@ def compile_for_this_gpu():
     build(specs_for(_kernels.Gpu(torch.device("cuda", 0)).arch, _kernels.ITEMS.values()))
 
 
-@pytest.fixture(params=["torch", "emulated", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["torch", "emulated", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
 def device(request):
     if request.param == "cuda":
         compile_for_this_gpu()
@@ -239,6 +239,7 @@ def test_the_kernels_compile_for_hopper_and_blackwell():
         assert names and all(name.encode() in cubin for name in names)
 
 
+@pytest.mark.gpu
 @needs_gpu
 def test_a_cuda_graph_replays_new_routings_with_the_bits_of_the_cpu():
     def layer(x, ids, weights):
