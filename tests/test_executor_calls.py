@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from hybrid_ep import CapacityError, ConfigError, InputError, PeerError
+from hybrid_ep import CapacityError, ConfigError, InputError, PeerError, _shortcuts
 from tests.executor_cases import assert_in_step, batch, echoed
 
 
@@ -291,3 +291,13 @@ def test_transfers_are_nvtx_ranges_when_asked(world):
             ep.combine(got.x, got.handle)
     names = [call.args[0] for call in push.call_args_list]
     assert names == 2 * ["hybrid_ep.dispatch", "hybrid_ep.combine"] and pop.call_count == 4
+
+
+@pytest.mark.parametrize("private", [_shortcuts._PRIVATE, None], ids=["torch's", "ours"])
+def test_a_guard_passes_only_like_tensors(private):
+    x = torch.zeros(4, 4)
+    with mock.patch.object(_shortcuts, "_PRIVATE", private):
+        alike = _shortcuts.guard_of(x)
+    assert alike(torch.ones(5, 4)[1:])
+    unlike = (x.T, x[1:], x.double(), x.to("meta"), x.to_sparse(), x.clone().requires_grad_())
+    assert not any(map(alike, (*unlike, torch.nn.Parameter(x, False), x.numpy(), None)))

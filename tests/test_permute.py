@@ -48,7 +48,9 @@ def compile_for_this_gpu():
     build(specs_for(_kernels.Gpu(torch.device("cuda", 0)).arch, _kernels.ITEMS.values()))
 
 
-@pytest.fixture(params=["torch", "emulated", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])])
+@pytest.fixture(
+    params=["torch", "emulated", pytest.param("cuda", marks=[pytest.mark.gpu, needs_gpu])]
+)
 def device(request):
     if request.param == "cuda":
         compile_for_this_gpu()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hybrid_ep._errors import InputError
 from hybrid_ep._shortcuts import alias
-from hybrid_ep.backend import Backend, Combined, Context, Delivery, Fp8, Transfer
+from hybrid_ep.backend import Backend, Combined, Context, Delivery, Routing, Transfer
 from hybrid_ep.executor._autograd import (
     anchor_of,
     attach_combine,
@@ -18,50 +18,114 @@ from hybrid_ep.executor._autograd import (
     needs_grad,
 )
 from hybrid_ep.executor._buffers import Buffers, Lease, State, end, lease_of
+from hybrid_ep.executor._checks import Checks
+from hybrid_ep.executor._known import Known, Stranger
 from hybrid_ep.executor._limits import within_limit
-from hybrid_ep.executor._options import (
-    CombineArgs,
-    DispatchArgs,
-    Options,
-    check_repeat,
-    fp8_of,
-    signature_of,
-)
+from hybrid_ep.executor._options import CombineArgs, DispatchArgs
 from hybrid_ep.executor._recording import Recorder
 from hybrid_ep.executor._results import Dispatched, Handle, Pending
 from hybrid_ep.executor._route import Form, Route, Slots
-from hybrid_ep.executor._tensors import Tensors, as_rows
-from hybrid_ep.executor._turns import Turns
+from hybrid_ep.executor._tensors import as_rows
+from hybrid_ep.executor._turns import Rerun, Turns
 from hybrid_ep.plan import Placement
 
 T = TypeVar("T")
-_Checked = tuple[
-    Route | None, Form, Slots, Fp8 | None, Tensor, Tensor | None, Tensor | None, Tensor | None
-]
-"""A dispatch's route, form, slots and FP8, then its rows, ids, weights and gradient source."""
-_MOST_SIGNATURES = 4096
 
 
 class Calls:
-    """`dispatch` and `combine` return a `Pending` if `started`, and else the result."""
+    """`dispatch` and `combine` return a `Pending` if `started`, and else the result.
+
+    A known call that neither waits nor needs autograd is rerun where the backend can. That is the
+    same turn as the full call's, so each rank chooses for itself.
+    """
 
     def __init__(self, backend: Backend, context: Context, placement: Placement) -> None:
         self.context = context
         self.turns = Turns(backend, context)
         self._buffers = Buffers(backend, context)
-        self.options = Options(context.plan.shape, placement, context.peers.rank)
+        self.checks = Checks(context, placement)
         self.recorder: Recorder | None = None
-        self._tensors = Tensors(context)
-        self._hidden = context.plan.shape.hidden
         self._zero = torch.zeros((), dtype=context.dtype, device=context.device)
         self._was_low_latency = False
-        self._passed: dict[object, tuple[Form, Slots, Fp8 | None]] = {}
 
     def dispatch(self, args: DispatchArgs, started: bool) -> Any:
-        turns, x = self.turns, args.x
+        known = self.checks.known.dispatch(args)
+        if type(known) is Known and known.rerun is not None and not started:
+            got = self._rerun_dispatch(args, known.rerun, *known.found[:2])
+            if got is not None:
+                return got
+        return self._dispatch(args, started, known)
+
+    def combine(self, args: CombineArgs, started: bool) -> Any:
+        handle, known = args.handle, None
+        if type(handle) is Handle and (route := handle._route).owner is self.checks:
+            known = self.checks.known.combine(args, route)
+            if type(known) is Known and known.rerun is not None and not started:
+                out = self._rerun_combine(args, known.rerun, route)
+                if out is not None:
+                    return out
+        return self._combine(args, started, known)
+
+    def combine_weights(self, values: Tensor, handle: Handle) -> Tensor:
+        try:
+            route = self.checks.route_of(handle)
+            values = self.checks.tensors.row_values("w", values, route.weights_shape)
+        except Exception:
+            self._refuse(handle, None, False)
+            raise
+        returned = self.turns.combine(route, None, values=values.detach()).result.values
+        assert returned is not None
+        if torch.is_grad_enabled() and needs_grad(values, anchor_of(handle)):
+            returned = attach_values(self.turns, handle, returned, values)
+        return route.slots.unpack(returned)
+
+    def combine_buffer(self, handle: Handle) -> Tensor:
+        self.turns.require_open()
+        route = self.checks.route_of(handle)
+        return self._buffers.fetch("combine", route, route.lead)
+
+    def dispatch_buffer(self, num_tokens: int) -> Tensor:
+        self.turns.require_open()
+        tokens = within_limit("num_tokens", num_tokens, InputError)
+        return self._buffers.fetch("dispatch", None, (tokens,))
+
+    def abandon(self) -> None:
+        """Gives up the started calls and the buffers, in which the ranks may now differ."""
+        self.turns.abandon()
+        self._buffers.abandon()
+
+    def send_weights(self, route: Route, topk_weights: Tensor) -> Tensor | None:
+        """The first turn of a combine that was given the sender's own weights."""
+        transfer = self.turns.dispatch(route.form, route, None, topk_weights.detach(), poll=False)
+        weights = transfer.result.weights
+        if torch.is_grad_enabled() and topk_weights.requires_grad:
+            return attach_dispatch(self.turns, route, (None, topk_weights), (None, weights))[1]
+        return weights
+
+    def _rerun_dispatch(
+        self, args: DispatchArgs, rerun: Rerun, form: Form, slots: Slots
+    ) -> Dispatched | None:
+        if self.recorder is not None or lease_of(args.x) is not None:
+            return None
+        born = self.turns.count
+        got = self.turns.rerun(rerun, None, *args[:3])
+        if got is None:
+            return None
+        return self._dispatched(got, self._new_route(born, form, slots, got.routing), None, None)
+
+    def _rerun_combine(self, args: CombineArgs, rerun: Rerun, route: Route) -> Tensor | None:
+        y, handle, weights, topk_weights, _, _ = args
+        if handle._anchor or lease_of(y) or self._buffers.lent_for(route):
+            return None
+        weights = topk_weights if weights is None else weights
+        out: Tensor | None = self.turns.rerun(rerun, route, route.routing, y, weights)
+        return out
+
+    def _dispatch(self, args: DispatchArgs, started: bool, known: Known | Stranger | None) -> Any:
+        turns, checks, x = self.turns, self.checks, args.x
         try:
             place = turns.free_place() if started else None
-            route, form, slots, fp8, rows, ids, weights, source = self._checked(args)
+            route, form, slots, fp8, rows, ids, weights, source = checks.dispatch(args, known)
             if route is None and form.spec.max_rows is None and turns.capturing():
                 raise InputError(
                     "a dispatch of exact size waits on the host, which a CUDA graph cannot "
@@ -88,22 +152,21 @@ class Calls:
         finally:
             end(lease)
         if route is None:
-            routing = transfer.result.routing
-            batched = form.spec.layout == "batched"
-            lead = (form.experts, form.spec.max_rows or 0) if batched else (routing.rows,)
-            route = Route(self, born, form, slots, routing, lead)
-            self._was_low_latency = form.spec.low_latency
+            route = self._new_route(born, form, slots, transfer.result.routing)
         if place is None:
+            waited = form.spec.max_rows is None
+            if type(known) is Known and not (known.rerun or waited or tracked or lease):
+                known.rerun = turns.dispatch_rerun(x, transfer.result)
             return self._dispatched(transfer.result, route, args.handle, sent)
         result = partial(self._dispatched, transfer.result, route, args.handle, sent)
         return self._pending(place, transfer, lease, (args, rows, ids, weights), result)
 
-    def combine(self, args: CombineArgs, started: bool) -> Any:
+    def _combine(self, args: CombineArgs, started: bool, known: Known | Stranger | None) -> Any:
         turns, y, handle, out = self.turns, args.y, args.handle, args.out
         try:
             place = turns.free_place() if started else None
-            route = self.route_of(handle)
-            weights, topk_weights, bias = self._combine_inputs(args, route)
+            route = self.checks.route_of(handle)
+            weights, topk_weights, bias = self.checks.combine(args, route, known)
             lease = lease_of(y)
             rows = as_rows(y if lease is None else self._buffers.accept("y", y, lease, route))
         except Exception:
@@ -130,105 +193,21 @@ class Calls:
             end(lease)
         copy_to = out if direct is None else None
         if place is None:
+            one_turn = topk_weights is args.topk_weights
+            if type(known) is Known and one_turn and not (known.rerun or tracked or lease):
+                assert transfer.result.out is not None
+                known.rerun = turns.combine_rerun(y, transfer.result.out)
             return self._combined(transfer.result, handle, inputs, copy_to)
         result = partial(self._combined, transfer.result, handle, inputs, copy_to)
         return self._pending(
             place, transfer, lease, (args, rows, weights, topk_weights, bias), result
         )
 
-    def combine_weights(self, values: Tensor, handle: Handle) -> Tensor:
-        try:
-            route = self.route_of(handle)
-            values = self._tensors.row_values("w", values, route.weights_shape)
-        except Exception:
-            self._refuse(handle, None, False)
-            raise
-        returned = self.turns.combine(route, None, values=values.detach()).result.values
-        assert returned is not None
-        if torch.is_grad_enabled() and needs_grad(values, anchor_of(handle)):
-            returned = attach_values(self.turns, handle, returned, values)
-        return route.slots.unpack(returned)
-
-    def combine_buffer(self, handle: Handle) -> Tensor:
-        self.turns.require_open()
-        route = self.route_of(handle)
-        return self._buffers.fetch("combine", route, route.lead)
-
-    def dispatch_buffer(self, num_tokens: int) -> Tensor:
-        self.turns.require_open()
-        tokens = within_limit("num_tokens", num_tokens, InputError)
-        return self._buffers.fetch("dispatch", None, (tokens,))
-
-    def abandon(self) -> None:
-        """Gives up the started calls and the buffers, in which the ranks may now differ."""
-        self.turns.abandon()
-        self._buffers.abandon()
-
-    def route_of(self, handle: object) -> Route:
-        if not isinstance(handle, Handle):
-            raise InputError(f"handle must be a dispatch's .handle, not a {type(handle).__name__}")
-        route = handle._route
-        if route.owner is not self:
-            raise InputError("handle belongs to another executor: use the one that dispatched")
-        return route
-
-    def _checked(self, args: DispatchArgs) -> _Checked:
-        """A signature that has passed the checks, with nothing to convert, skips them."""
-        x, weights = args.x, args.topk_weights
-        try:
-            signature = signature_of(args)
-            passed = self._passed.get(signature)
-        except (AttributeError, RuntimeError, TypeError):  # The checks say what is wrong.
-            signature = passed = None
-        if passed is not None:
-            form, slots, fp8 = passed
-            return None, form, slots, fp8, x, args.topk_ids, weights, x
-
-        fp8 = fp8_of(args)
-        route, form, slots, ids, tokens = self._route_rows(args)
-        if weights is not None:
-            weights = self._tensors.topk_weights(weights, tokens, slots)
-        source, rows = self._gradient_source(args, tokens), as_rows(x)
-        if signature and rows is x and ids is args.topk_ids and weights is args.topk_weights:
-            if len(self._passed) == _MOST_SIGNATURES:
-                self._passed.clear()
-            self._passed[signature] = form, slots, fp8
-        return route, form, slots, fp8, rows, ids, weights, source
-
-    def _route_rows(
-        self, args: DispatchArgs
-    ) -> tuple[Route | None, Form, Slots, Tensor | None, int]:
-        """Checks a dispatch's rows and their routing, which is either a route or new ids."""
-        tensors, cast = self._tensors, args.scales is not None
-        if args.handle is not None:
-            route = self.route_of(args.handle)
-            check_repeat(args, route)
-            tokens = tensors.tokens(args.x, cast, route.form.spec.low_latency)
-            if tokens != route.routing.tokens:
-                raise InputError(f"x has {tokens} tokens, but its handle {route.routing.tokens}")
-            return route, route.form, route.slots, None, tokens
-        form = self.options.form(args)
-        tokens = tensors.tokens(args.x, cast, form.spec.low_latency)
-        ids, slots = tensors.routing(args.topk_ids, args.routing_map, tokens)
-        return None, form, slots, ids, tokens
-
-    def _gradient_source(self, args: DispatchArgs, tokens: int) -> Tensor | None:
-        """The tensor that takes the rows' gradient. Checks what goes with rows already cast."""
-        if args.scales is None:
-            if args.grad_proxy is not None:
-                raise InputError(
-                    "grad_proxy= goes with scales=: other rows take their own gradient"
-                )
-            return args.x
-        self._tensors.scales(args.scales, tokens)
-        if args.grad_proxy is not None:
-            return self._tensors.exact("grad_proxy", args.grad_proxy, (tokens, self._hidden))
-        if args.x.requires_grad and torch.is_grad_enabled():
-            raise InputError(
-                "x is FP8 and requires grad, and autograd would round its gradient to FP8: "
-                "give the rows from before the cast as grad_proxy=, or detach x"
-            )
-        return None
+    def _new_route(self, born: int, form: Form, slots: Slots, routing: Routing) -> Route:
+        spec = form.spec
+        self._was_low_latency = spec.low_latency
+        lead = (form.experts, spec.max_rows or 0) if spec.layout == "batched" else (routing.rows,)
+        return Route(self.checks, born, form, slots, routing, lead)
 
     def _dispatched(
         self,
@@ -260,36 +239,6 @@ class Calls:
             proxy,
             handle,
         )
-
-    def _combine_inputs(
-        self, args: CombineArgs, route: Route
-    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        """Checks a combine's tensors, and gives its weights, top-k weights and bias."""
-        tensors, tokens = self._tensors, route.routing.tokens
-        y, _, weights, topk_weights, bias, out = args
-        tensors.exact("y", y, (*route.lead, self._hidden))
-        if weights is not None or topk_weights is not None:
-            if route.form.spec.layout == "plain":
-                raise InputError("a plain row serves several experts: weight it before combine")
-            if topk_weights is None:
-                weights = tensors.row_values("weights", weights, route.lead)
-            elif weights is None:
-                topk_weights = tensors.topk_weights(topk_weights, tokens, route.slots)
-            else:
-                raise InputError("give weights or topk_weights, not both")
-        if bias is not None:
-            bias = tensors.exact("bias", bias, (tokens, self._hidden)).contiguous()
-        if out is not None and lease_of(tensors.exact("out", out, (tokens, self._hidden))):
-            raise InputError("out is a zero-copy buffer, which peers may read: use another tensor")
-        return weights, topk_weights, bias
-
-    def send_weights(self, route: Route, topk_weights: Tensor) -> Tensor | None:
-        """The first turn of a combine that was given the sender's own weights."""
-        transfer = self.turns.dispatch(route.form, route, None, topk_weights.detach(), poll=False)
-        weights = transfer.result.weights
-        if torch.is_grad_enabled() and topk_weights.requires_grad:
-            return attach_dispatch(self.turns, route, (None, topk_weights), (None, weights))[1]
-        return weights
 
     def _combined(
         self,
@@ -331,7 +280,7 @@ class Calls:
 
     def _protocol_of(self, handle: object, low_latency: bool | None) -> bool:
         """Whether a call is low-latency. For a wrong handle, guess that of the latest dispatch."""
-        if isinstance(handle, Handle) and handle._route.owner is self:
+        if isinstance(handle, Handle) and handle._route.owner is self.checks:
             return handle._route.form.spec.low_latency
         return self._was_low_latency if handle is not None or low_latency is None else low_latency
 

@@ -46,35 +46,6 @@ class CombineArgs(NamedTuple):
     out: Tensor | None = None
 
 
-def signature_of(args: DispatchArgs) -> tuple[object, ...] | None:
-    """All that the checks look at in a dispatch of rows along ids, or None for any other.
-
-    It may raise, or be unhashable, if the arguments are wrong.
-    """
-    x, ids, weights = args.x, args.topk_ids, args.topk_weights
-    if ids is None or not (
-        args.routing_map is args.handle is args.placement is args.scales is args.grad_proxy is None
-    ):
-        return None
-    return (
-        args[5:],  # The options, from `layout` on.
-        type(args.align),
-        type(args.max_rows),
-        (type(x), x.dtype, x.device, x.layout, x.shape, x.stride()),
-        (type(ids), ids.dtype, ids.device, ids.layout, ids.shape, ids.is_contiguous()),
-        None
-        if weights is None
-        else (
-            type(weights),
-            weights.dtype,
-            weights.device,
-            weights.layout,
-            weights.shape,
-            weights.is_contiguous(),
-        ),
-    )
-
-
 class Options:
     """Checks each set of options once."""
 

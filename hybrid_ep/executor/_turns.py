@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from hybrid_ep.backend import (
     Transfer,
     Turn,
 )
+from hybrid_ep.backend._rerun import Rerunnable
 from hybrid_ep.executor._route import Form, Route
 
 C = TypeVar("C")
@@ -26,6 +27,14 @@ T = TypeVar("T")
 
 _DISPATCH, _COMBINE = 1, 2
 _SIGNATURE_MASK = 2**63 - 1
+
+
+class Rerun(NamedTuple):
+    """A backend's way to make a blocking call again, and what that call's signature comes from."""
+
+    run: Callable[..., Any]
+    key: tuple[int, ...]
+    low_latency: bool
 
 
 class Turns:
@@ -48,7 +57,10 @@ class Turns:
         self._abandoned_at = -1
         self._dispatch: Callable[[DispatchCall], Transfer[Delivery]] = backend.dispatch
         self._combine: Callable[[CombineCall], Transfer[Combined]] = backend.combine
+        self._rerunnable = backend if isinstance(backend, Rerunnable) else None
+        self._latest: tuple[tuple[int, ...], bool] = ((), False)
         if self._on_gpu and os.environ.get("HYBRID_EP_NVTX") == "1":
+            self._rerunnable = None
             self._dispatch = torch.cuda.nvtx.range("hybrid_ep.dispatch")(backend.dispatch)
             self._combine = torch.cuda.nvtx.range("hybrid_ep.combine")(backend.combine)
 
@@ -65,11 +77,10 @@ class Turns:
         poll: bool = True,
     ) -> Transfer[Delivery]:
         """Without `poll`, faults stay for the next turn, which belongs to the same call."""
-        spec = form.spec
-        age, routing = (0, None) if route is None else (self.count - route.born + 1, route.routing)
+        spec, routing = form.spec, None if route is None else route.routing
         wire = 0 if fp8 is None else _wire_key(fp8, scales)
-        key = (_DISPATCH, form.key, age, x is None, weights is None, wire)
-        turn = self._take(key, spec.low_latency, place)
+        key = (_DISPATCH, form.key, x is None, weights is None, wire)
+        turn = self._take(key, spec.low_latency, route, place)
         call = DispatchCall(turn, spec, x, ids, routing, weights, scales, fp8)
         if not poll:
             return self._dispatch(call)
@@ -87,19 +98,26 @@ class Turns:
         slot_weights: Tensor | None = None,
     ) -> Transfer[Combined]:
         form = route.form
-        age = self.count - route.born
-        key = (
-            _COMBINE,
-            form.key,
-            age,
-            y is None,
-            weights is None,
-            values is None,
-            slot_weights is None,
-        )
-        turn = self._take(key, form.spec.low_latency, place)
+        key = (_COMBINE, form.key, y is None, weights is None, values is None, slot_weights is None)
+        turn = self._take(key, form.spec.low_latency, route, place)
         call = CombineCall(turn, route.routing, y, weights, values, bias, out, slot_weights)
         return self._run(self._combine, call, False)
+
+    def dispatch_rerun(self, x: Tensor, got: Delivery) -> Rerun | None:
+        """Of the latest turn, if the backend has one. See `Rerunnable`."""
+        run = None if self._rerunnable is None else self._rerunnable.dispatch_rerun(x, got)
+        return None if run is None else Rerun(run, *self._latest)
+
+    def combine_rerun(self, y: Tensor, out: Tensor) -> Rerun | None:
+        run = None if self._rerunnable is None else self._rerunnable.combine_rerun(y, out)
+        return None if run is None else Rerun(run, *self._latest)
+
+    def rerun(self, rerun: Rerun, route: Route | None, *inputs: object) -> Any:
+        """Takes a turn and gives its result, or else takes none and gives None."""
+        run, key, low_latency = rerun
+        result = None if self.closed else run(self._signature(key, low_latency, route), *inputs)
+        self.count += result is not None
+        return result
 
     def refuse(self, low_latency: bool, started: bool) -> None:
         """Takes the turn of a call whose arguments are wrong, on the lane that its peers use."""
@@ -156,16 +174,22 @@ class Turns:
             self.backend.close()
             self.abandon()
 
-    def _take(self, key: tuple[int, ...], low_latency: bool, place: int | None) -> Turn:
+    def _take(
+        self, key: tuple[int, ...], low_latency: bool, route: Route | None, place: int | None
+    ) -> Turn:
         self.require_open()
+        signature = self._signature(key, low_latency, route)
         self.count += 1
-        lane = None
-        if low_latency:
-            lane = self._spare if place is None else place
-            # Else ranks that swap a started and a blocking call would pair them crosswise.
-            key = (*key, self._started.count(None))
-        # Tuples of integers hash alike in every process.
-        return Turn(hash(key) & _SIGNATURE_MASK, lane, place is not None)
+        self._latest = key, low_latency
+        lane = self._spare if place is None else place
+        return Turn(signature, lane if low_latency else None, place is not None)
+
+    def _signature(self, key: tuple[int, ...], low_latency: bool, route: Route | None) -> int:
+        """Of the next turn. Tuples of integers hash alike in every process."""
+        age = 0 if route is None else self.count - route.born
+        # Else ranks that swap a started and a blocking call would pair them crosswise.
+        free = self._started.count(None) if low_latency else 0
+        return hash((key, age, free)) & _SIGNATURE_MASK
 
     def _run(self, operation: Callable[[C], Transfer[T]], call: C, waits: bool) -> Transfer[T]:
         """An earlier call's fault is raised only after this turn, which the peers take too."""

@@ -68,7 +68,7 @@ def test_a_backend_with_rails_serves_one_node(world):
 @pytest.mark.only(when=lambda bed: bed.tuned)
 def test_placements_that_pass_are_freed(world):
     rig = Rig(world, fresh=True)
-    options, placements = rig.ep._calls.options, rig.ep._backend._runtime.placements
+    options, placements = rig.ep._calls.checks.options, rig.ep._backend._runtime.placements
     with mock.patch.object(_placements, "_ALWAYS_KEPT", 1):
         Trip(rig, 0, 2).run()
         trip = Trip(rig, 1, low_latency=True, placement=rig.owners[::-1])

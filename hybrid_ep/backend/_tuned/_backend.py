@@ -17,6 +17,7 @@ from hybrid_ep.backend._interface import (
     Turn,
 )
 from hybrid_ep.backend._masking import Maskable
+from hybrid_ep.backend._rerun import Rerunnable
 from hybrid_ep.backend._tuned import _abi
 from hybrid_ep.backend._tuned._abi import Call
 from hybrid_ep.backend._tuned._dispatch import Dispatcher
@@ -24,12 +25,13 @@ from hybrid_ep.backend._tuned._gpu import Gpu
 from hybrid_ep.backend._tuned._kernels import is_ragged
 from hybrid_ep.backend._tuned._lanes import LaneQueue
 from hybrid_ep.backend._tuned._recipes import Recipes
+from hybrid_ep.backend._tuned._reruns import CombineRerun, DispatchRerun, Launch
 from hybrid_ep.backend._tuned._runtime import Runtime
 from hybrid_ep.backend._tuned._transport import Transport
 from hybrid_ep.plan import Cluster, round_up
 
 
-class TunedBackend(Maskable):
+class TunedBackend(Maskable, Rerunnable):
     """A subclass gives its `name` and its `transport_type`."""
 
     transport_type: ClassVar[type[Transport]] = Transport
@@ -48,6 +50,7 @@ class TunedBackend(Maskable):
         }
         self._pitch = round_up(self._shape.row_bytes, 16)
         self._alignment = 1 if is_ragged(context.plan) else 16
+        self._latest: Launch | None = None
         self._closed = False
 
     @classmethod
@@ -78,6 +81,7 @@ class TunedBackend(Maskable):
             raise
         if not turn.started:
             queue.launch(queue.dispatch, words, buffer)
+            self._latest = Launch(queue, words, turn.signature)
             return Transfer(got)
         inputs = (call.x, call.ids, call.scales, call.weights, got.routing.state.memory)
         used = (*inputs, got.x, got.scales, got.weights, got.routing.topk_ids)
@@ -102,10 +106,24 @@ class TunedBackend(Maskable):
             words.lends = buffer.number
         if not turn.started:
             queue.launch(queue.combine, words, buffer)
+            self._latest = Launch(queue, words, turn.signature)
             return Transfer(sums)
         inputs = (call.y, call.weights, call.slot_weights, call.values, call.bias)
         used = (*inputs, call.routing.state.memory, sums.out, sums.values)
         return Transfer(sums, queue.start(queue.combine, words, buffer, used))
+
+    def dispatch_rerun(self, x: torch.Tensor, got: Delivery) -> DispatchRerun | None:
+        launch, runtime, scales = self._plain_launch(x), self._runtime, got.scales
+        # Column-major scales may be a view of a padded tensor, which their form does not tell.
+        padded = scales is not None and scales.nbytes != scales.untyped_storage().nbytes()
+        if launch is None or padded or not runtime.placements.is_kept(got.routing.spec.placement):
+            return None
+        return DispatchRerun(launch, runtime, self._gpu, self._alignment, got)
+
+    def combine_rerun(self, y: torch.Tensor, out: torch.Tensor) -> CombineRerun | None:
+        if (launch := self._plain_launch(y)) is None:
+            return None
+        return CombineRerun(launch, self._runtime, self._gpu, self._alignment, out)
 
     def refuse(self, lane: int | None) -> None:
         next(self._runtime.report.tickets)
@@ -141,6 +159,16 @@ class TunedBackend(Maskable):
         if not self._closed:
             self._closed = True
             self._runtime.close()
+
+    def _plain_launch(self, rows: torch.Tensor) -> Launch | None:
+        """The latest launch, if it read `rows` where they lie, and lent them to nobody."""
+        launch, backend = self._latest, type(self)
+        # A subclass that has its own methods must see every call.
+        if (backend.dispatch, backend.combine) != (TunedBackend.dispatch, TunedBackend.combine):
+            return None
+        if launch is None or launch.words.lends or launch.words.x != rows.data_ptr():
+            return None
+        return launch
 
     def _enter(self, turn: Turn) -> LaneQueue:
         runtime = self._runtime

@@ -53,6 +53,9 @@ class Buffers:
         buffer = self._by_address.get(rows.data_ptr())
         return buffer if buffer and buffer.kind == kind else None
 
+    def begins_at(self, address: int) -> bool:
+        return address in self._by_address
+
     @property
     def nbytes(self) -> int:
         shared = sum(buffer.region.nbytes for buffer in self._by_number.values())

@@ -3,7 +3,7 @@
 import torch
 
 from hybrid_ep._shortcuts import Empty, alias
-from hybrid_ep.backend._interface import Context, Delivery, DispatchCall, Routing
+from hybrid_ep.backend._interface import Context, Delivery, DispatchCall, RouteSpec, Routing
 from hybrid_ep.backend._tuned import _abi
 from hybrid_ep.backend._tuned._abi import Call
 from hybrid_ep.backend._tuned._lanes import LaneQueue
@@ -39,7 +39,7 @@ class Dispatcher:
             if recipe.spec.max_rows is None:
                 routing = self._count(recipe, queue, words, empty)
             else:
-                routing = _routing(recipe, words, queue.new_route(words, empty))
+                routing = routing_of(recipe.spec, words, queue.new_route(words, empty))
         return self._allocate(call, recipe, routing, words, empty)
 
     def _count(self, recipe: Recipe, queue: LaneQueue, words: Call, empty: Empty) -> Routing:
@@ -52,11 +52,11 @@ class Dispatcher:
         words.phases, words.lead = _abi.GREET | _abi.COUNT, MOVING.workers
         words.rows = words.slab_rows = _UNBOUNDED
         queue.launch(queue.dispatch, words)
-        routing = route and _routing(recipe, words, route)
+        routing = route and routing_of(recipe.spec, words, route)
 
         rows, entries, by_expert = self._runtime.counts(words.ticket, words.local_experts)
         words.phases, words.routes = _abi.MOVE, routing is None
-        routing = routing or _routing(recipe, words, queue.new_route(words, empty, entries))
+        routing = routing or routing_of(recipe.spec, words, queue.new_route(words, empty, entries))
         routing.rows = routing.state.slab_rows = rows
         routing.host_counts = by_expert
         return routing
@@ -117,12 +117,12 @@ class _Routing(Routing):
         self._needed = needed
 
 
-def _routing(recipe: Recipe, words: Call, route: Route) -> Routing:
+def routing_of(spec: RouteSpec, words: Call, route: Route) -> Routing:
     """A routing of exact size has no rows yet."""
-    spec, experts, first = recipe.spec, words.local_experts, route.summary + 1
+    experts, first = words.local_experts, route.summary + 1
     counts, offsets = alias(route.memory, (experts,), (1,), first), None
     if spec.layout == "grouped":
         offsets = alias(route.memory, (experts + 1,), (1,), first + experts)
     route.slab_rows = rows = spec.max_rows or 0
-    rows *= experts if recipe.batched else 1
+    rows *= experts if spec.layout == "batched" else 1
     return _Routing(spec, words.tokens, rows, counts, None, offsets, None, None, route)  # type: ignore[arg-type]

@@ -75,7 +75,7 @@ def _dispatch_shapes(executor: str, x: Tensor, weights: Tensor | None, *rest: An
     # `max_rows` stays out of the form, so that it may be symbolic.
     align = None if align is None else int(align)
     options = (layout, align, None, overflow, low_latency, placement)
-    form = calls.options.form(DispatchArgs(x, None, None, None, None, *options))
+    form = calls.checks.options.form(DispatchArgs(x, None, None, None, None, *options))
     layout = form.spec.layout
     rows = form.spec.max_rows if max_rows is None else max_rows
     lead = (form.experts, rows) if layout == "batched" else (rows,)

@@ -41,7 +41,7 @@ def combine_with_values(
     if values is None:
         return ep.combine(y, handle, bias=bias), None
     calls = ep._calls
-    route, tensors = calls.route_of(handle), calls._tensors
+    route, tensors = calls.checks.route_of(handle), calls.checks.tensors
     rows = as_rows(tensors.exact("x", y, (*route.lead, ep.hidden)))
     values = tensors.row_values("the weights", values, route.weights_shape)
     if bias is not None:

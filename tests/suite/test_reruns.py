@@ -1,0 +1,223 @@
+"""A call like an earlier one takes a short way, with the same results and the same errors."""
+
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+from hybrid_ep import ConfigError, InputError, PeerError
+from hybrid_ep.backend import register_backend, select_backend
+from tests.suite.test_buffers import fill, roomy, send
+from tests.suite.test_faults import fails
+from tests.suite.trip import Rig, Trip, assert_same
+
+pytestmark = pytest.mark.only(when=lambda bed: bed.tuned)
+
+TOKENS = 7
+BATCHED = {"layout": "batched", "low_latency": True}
+KINDS = {
+    "grouped": {"max_rows": 404, "align": 4},
+    "plain": {"max_rows": 404, "layout": "plain"},
+    "grouped-decode": {
+        "low_latency": True,
+        "quantize": "fp8",
+        "round_scale": True,
+        "scale_dtype": "ue8m0",
+    },
+    "plain-decode": {"layout": "plain", "low_latency": True},
+    "batched-decode": {**BATCHED, "quantize": "fp8", "scale_layout": "column_major"},
+}
+PROTOCOLS = ["grouped", "batched-decode"]
+
+
+def warm(rig, options, tokens=TOKENS):
+    """Returns a new trip, whose like the executor has seen often enough to rerun it."""
+    for seed in range(2):
+        Trip(rig, seed, tokens, **options).run()
+    return Trip(rig, 2, tokens, **options)
+
+
+@contextmanager
+def full_calls(rig):
+    """Counts the turns that are not reruns."""
+    turns = rig.ep._calls.turns
+    with mock.patch.object(turns, "_take", wraps=turns._take) as take:
+        yield take
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_reruns_give_new_and_right_results(world, kind):
+    rig, done = Rig(world), []
+    tokens = [(TOKENS * (rank + 1)) % 8 * (rank != 1) for rank in range(world.size)]
+    warm(rig, KINDS[kind], tokens)
+    with full_calls(rig) as full:
+        for seed, routing in enumerate(("uniform", "sparse", "nowhere"), 3):
+            trip = Trip(rig, seed, tokens, routing, **KINDS[kind])
+            got = trip.dispatch()
+            done.append((trip, got, got.weights if trip.layout != "plain" else None))
+        outs = [trip.combine(got, weights=weights) for trip, got, weights in done]
+    assert full.call_count == 0
+    for (trip, got, weights), out in zip(done, outs, strict=True):
+        trip.check_dispatch(got)
+        trip.check_combine(out, weighted=weights is not None)
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_the_senders_weights_in_either_grad_mode(world, kind):
+    rig = Rig(world)
+    for seed, grad in enumerate(3 * [False] + 3 * [True] + [False]):
+        trip = Trip(rig, seed, TOKENS, **KINDS[kind])
+        with torch.set_grad_enabled(grad):
+            trip.check_combine(trip.combine(trip.dispatch(), topk_weights=trip.weights), True)
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_one_rank_reruns_while_another_does_not(world, kind):
+    rig = Rig(world)
+    warm(rig, KINDS[kind])
+    pending = Trip(rig, 9, low_latency=True).dispatch(start=True)
+    with full_calls(rig) as full:
+        trip = Trip(rig, 3, TOKENS, **KINDS[kind])
+        if world.rank == 0:
+            rig.ep._calls.checks.known._calls.clear()
+        trip.run()
+    pending.wait()
+    assert full.call_count == 2 * (world.rank == 0)
+    rig.ep.check()
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_rows_that_lie_otherwise(world, kind):
+    def shifted(rows):
+        return rows.new_empty(rows.numel() + 1)[1:].view(rows.shape).copy_(rows)
+
+    def spaced(rows):
+        return torch.cat([rows, rows], -1)[..., : rig.hidden]
+
+    rig = Rig(world)
+    # Each way comes both before and after a rerun was made from another.
+    for seed, lay in enumerate([shifted] * 2 + [torch.clone] * 2 + [shifted] + [spaced] * 3):
+        trip = Trip(rig, seed, 6, **KINDS[kind])
+        trip.x = lay(trip.x)
+        got = trip.dispatch()
+        trip.check_combine(rig.ep.combine(lay(trip.answers(got)), got.handle))
+        trip.check_dispatch(got)
+
+
+def test_padded_scales_keep_their_padding(world):
+    options = {"max_rows": 401, "quantize": "fp8", "scale_layout": "column_major"}
+    scales = warm(Rig(world), options).run().scales
+    assert scales.untyped_storage().nbytes() == 4 * 404 * scales.shape[1]
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_buffers_are_still_lent_once(world, kind):
+    rig = roomy(world)
+    options = KINDS[kind] | ({"max_rows": rig.ep.buffer_rows} if kind == "grouped" else {})
+    trip = warm(rig, options)
+    got = send(trip)
+    y = fill(trip, got)
+    trip.check_combine(rig.ep.combine(y, got.handle, weights=got.weights), True)
+    unused = fill(trip, got)
+    trip.check_combine(trip.combine(got, weights=got.weights), True)
+    for stale in (y, unused):
+        with pytest.raises(InputError, match="stale"):
+            rig.ep.combine(stale, got.handle, weights=got.weights)
+    with pytest.raises(InputError, match="stale"):
+        trip.dispatch()
+    rig.ep.check()
+
+
+def test_gradients_flow_after_reruns(world):
+    rig = Rig(world)
+    trip = warm(rig, KINDS["grouped"])
+    for _ in range(3):
+        x = trip.x = torch.ones_like(trip.x, requires_grad=True)
+        got = trip.dispatch()
+        assert trip.combine(got, weights=got.weights).requires_grad  # By its handle alone.
+        rig.ep.combine(got.x, got.handle).sum().backward()
+        assert_same(x.grad[:, 0], (trip.ids >= 0).sum(1).to(x.dtype), "gradients")
+
+
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_errors_are_those_of_a_full_call(world, kind):
+    rig = Rig(world)
+    trip = warm(rig, KINDS[kind])
+    if world.rank == 0:
+        trip.x = trip.x.double()
+    fails(rig, 0, InputError, trip.dispatch)
+
+    trip = warm(rig, KINDS[kind])
+    if world.rank == 0:
+        trip.ids[0, 0] = rig.num_experts
+    trip.dispatch()
+    rig.ep._backend.synchronize()
+    with pytest.raises(InputError if world.rank == 0 else PeerError):
+        Trip(rig, 3, TOKENS, **KINDS[kind]).dispatch()
+    Trip(rig, 4, TOKENS, **KINDS[kind]).run()
+    rig.ep.check()
+
+
+@pytest.mark.only(when=lambda bed: bed.size > 1)
+@pytest.mark.parametrize("operation", ["dispatch", "combine"])
+def test_no_memory_leaves_nobody_waiting(world, operation):
+    rig = Rig(world)
+    trip = warm(rig, BATCHED)
+    got, gpu = trip.dispatch(), rig.ep._backend._gpu
+    empty = mock.Mock(side_effect=torch.OutOfMemoryError) if world.rank == 0 else gpu._empty
+
+    def call():
+        with mock.patch.object(gpu, "_empty", empty):
+            trip.dispatch() if operation == "dispatch" else trip.combine(got, weights=got.weights)
+
+    fails(rig, 0, torch.OutOfMemoryError, call)
+
+
+def test_a_recording_and_a_close_are_heeded(world):
+    rig = Rig(world, fresh=True)
+    trip = warm(rig, BATCHED)
+    with tempfile.TemporaryDirectory() as folder:
+        with rig.ep.record_routing(Path(folder, "routing.npz")):
+            got = trip.dispatch()
+        assert world.rank or len(np.load(Path(folder, "routing.npz"))["topk_ids"]) == 1
+    rig.ep.close()
+    for call in (trip.dispatch, lambda: trip.combine(got, weights=got.weights)):
+        with pytest.raises(ConfigError, match="closed"):
+            call()
+
+
+@pytest.mark.only(when=lambda bed: bed.cuda)
+@pytest.mark.parametrize("kind", PROTOCOLS)
+def test_calls_on_other_streams_stay_in_order(world, kind):
+    rig, done = Rig(world), []
+    warm(rig, KINDS[kind])
+    trips = [Trip(rig, seed, TOKENS, **KINDS[kind]) for seed in range(6)]
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    torch.cuda.synchronize()
+    for step, trip in enumerate(trips):
+        with torch.cuda.stream(streams[step // 2 % 2]):
+            rig.delay(step, 0.003)
+            done.append(trip.dispatch())
+    torch.cuda.synchronize()
+    for trip, got in zip(trips, done, strict=True):
+        trip.check_dispatch(got)
+        trip.check_combine(trip.combine(got, weights=got.weights), True)
+
+
+@pytest.mark.beds("emulated:1x3")
+def test_a_subclass_sees_every_call(world):
+    class Counting(select_backend(world.backend, world.shared()._context)):
+        name, calls = "counting_subclass", 0
+
+        def combine(self, call):
+            self.calls += 1
+            return super().combine(call)
+
+    register_backend(Counting)
+    rig = Rig(world, fresh=True, topology=world.topology(backend=Counting.name))
+    warm(rig, BATCHED).run()
+    assert rig.ep._backend.calls == 3
