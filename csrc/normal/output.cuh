@@ -1,20 +1,10 @@
-// A dispatch's output: where its scales lie, and the parts that no token writes.
+// A dispatch's output: the parts that no token writes.
 #pragma once
 
+#include "normal/scales.cuh"
 #include "notify/route.cuh"
 
 namespace hep {
-
-__device__ __forceinline__ int output_scale_words(const KernelArgs& args) {
-  return args.fp8 & kPackScales ? ceil_div(args.scale_words, 4) : args.scale_words;
-}
-
-__device__ __forceinline__ u32& output_scale(const KernelArgs& args, u32 row, int word) {
-  const u32 slab = row / args.slab_rows;
-  return args.scales_out[slab * args.out_slab_stride +
-                         (row - slab * args.slab_rows) * args.out_row_stride +
-                         word * args.out_column_stride];
-}
 
 template <class Unit>
 __device__ __forceinline__ void fill_across_grid(Unit* units, i64 count, Unit value) {
@@ -34,11 +24,7 @@ __device__ __forceinline__ void zero_padding(const Block& block, Gap gap) {
                      make_uint4(0, 0, 0, 0));
   else
     fill_across_grid<char>(first, rows * row_bytes, 0);
-  const u32 words = output_scale_words(args);
-  ROLLED for (u32 cell = blockIdx.x * kThreads + threadIdx.x; cell < rows * words;
-              cell += gridDim.x * kThreads) {
-    output_scale(args, gap.begin + cell / words, cell % words) = 0;
-  }
+  zero_scales(args, gap);
 }
 
 // The route keeps its summary, and the caller gets a copy. The last block is the one that wrote it.

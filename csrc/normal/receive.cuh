@@ -8,27 +8,6 @@
 
 namespace hep {
 
-// Four float32 scales as their exponent bytes.
-__device__ __forceinline__ u32 pack_exponents(const u32* scales, int count) {
-  u32 packed = 0;
-#pragma unroll
-  for (int scale = 0; scale < 4; ++scale)
-    if (scale < count) packed |= (scales[scale] >> 23 & 0xff) << 8 * scale;
-  return packed;
-}
-
-// The warp writes the scales of a row of the output.
-__device__ __forceinline__ void receive_scales(const Block& block, int row, const u32* metadata) {
-  const KernelArgs& args = block.args;
-  const u32* scales = metadata + scales_in_metadata(block);
-  u32* first = &output_scale(args, row, 0);
-  ROLLED for (int word = lane_id(); word < output_scale_words(args); word += kWarpSize) {
-    first[word * args.out_column_stride] =
-        args.fp8 & kPackScales ? pack_exponents(scales + 4 * word, args.scale_words - 4 * word)
-                               : scales[word];
-  }
-}
-
 // A lane writes its slot's weight and id.
 __device__ __forceinline__ void receive_weight(const Block& block, const Target& target, int slot,
                                                const u32* metadata) {

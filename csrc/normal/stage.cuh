@@ -3,13 +3,9 @@
 
 #include "common/progress.cuh"
 #include "common/quantize.cuh"
+#include "normal/scales.cuh"
 
 namespace hep {
-
-// Where the scales begin in a row's metadata, in words. They end with it.
-__device__ __forceinline__ int scales_in_metadata(const Block& block) {
-  return block.args.metadata_pitch / 4 - block.args.scale_words;
-}
 
 // Copies the weights of `count` tokens, and scales that the caller made, to their metadata.
 __device__ __forceinline__ void stage_metadata(const Block& block, i64 first_token, int count,
