@@ -186,6 +186,33 @@ __device__ __forceinline__ void fence_async_global() {
   asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
+// ---- A thread's own vectors of 16 bytes
+
+// Starts to load one into shared memory, past L1. Only this thread may wait for it.
+__device__ __forceinline__ void async_load(void* shared, const void* global, u64 policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "l"(policy)
+               : "memory");
+}
+
+// Closes a group of those loads.
+__device__ __forceinline__ void async_commit() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until all groups but the newest `pending` have landed.
+template <int pending>
+__device__ __forceinline__ void async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+__device__ __forceinline__ void store_vector(void* global, uint4 vector) {
+  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(vector.x),
+               "r"(vector.y), "r"(vector.z), "r"(vector.w)
+               : "memory");
+}
+
 // ---- Conversions, to nearest even. `low` takes the low bits.
 
 __device__ __forceinline__ u32 pack_bf16(float low, float high) {

@@ -59,4 +59,10 @@ void bulk_commit();
 void bulk_wait_read();
 void bulk_wait_written();
 
+// ---- A thread's own loads of 16 bytes
+
+void async_load(void* shared, const void* global);
+void async_commit();
+void async_wait(u32 pending);
+
 }  // namespace emulator

@@ -1,4 +1,4 @@
-// Bulk copies and their barriers. Every copy happens as late as the hardware may do it.
+// Asynchronous copies and their barriers. Every copy happens as late as the hardware may do it.
 #include <stdint.h>
 #include <string.h>
 
@@ -118,6 +118,22 @@ void bulk_wait_written() {
   bulk_wait_read();
   land_stores(self(), self().committed);
   progress();
+}
+
+void async_load(void* shared, const void* global) {
+  check_copy(shared, global, 16, "async_load");
+  memset(shared, kPoison, 16);
+  self().loads.push_back({{shared, global, 16}, self().closed_groups});
+}
+
+void async_commit() { ++self().closed_groups; }
+
+void async_wait(u32 pending) {
+  Thread& thread = self();
+  auto load = thread.loads.begin();
+  for (; load != thread.loads.end() && thread.closed_groups - load->second > pending; ++load)
+    memcpy(load->first.to, load->first.from, load->first.bytes);
+  thread.loads.erase(thread.loads.begin(), load);
 }
 
 // Newest first: nothing orders one bulk store after another.

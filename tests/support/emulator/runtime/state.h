@@ -31,6 +31,9 @@ struct Thread : Place {
   // The first `read` have read their source, and the first `committed` are in closed groups.
   std::vector<Store> stores;
   size_t read, committed;
+  // Its own loads, oldest first, each with the number of its group.
+  std::vector<std::pair<Load, u32>> loads;
+  u32 closed_groups;
 };
 
 // Sets of lanes are bit masks.

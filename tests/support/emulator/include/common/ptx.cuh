@@ -90,6 +90,22 @@ inline void bulk_store(void* global, const void* shared, u32 bytes, u64) {
 inline void fence_async_shared() {}
 inline void fence_async_global() {}
 
+// ---- A thread's own vectors
+
+using emulator::async_commit;
+
+inline void async_load(void* shared, const void* global, u64) { emulator::async_load(shared, global); }
+
+template <int pending>
+inline void async_wait() {
+  emulator::async_wait(pending);
+}
+
+inline void store_vector(void* global, uint4 vector) {
+  if (reinterpret_cast<u64>(global) % 16) emulator::die("store_vector to the unaligned %p", global);
+  *static_cast<uint4*>(global) = vector;
+}
+
 // ---- Conversions
 
 inline u32 to_bf16(float value) {
