@@ -188,15 +188,26 @@ __device__ __forceinline__ void fence_async_global() {
 
 // ---- A thread's own vectors of 16 bytes
 
+// These two take their condition along, or the compiler would work out each address anew under it.
+
 // Starts to load one into shared memory, past L1. Only this thread may wait for it.
-__device__ __forceinline__ void async_load(void* shared, const void* global, u64 policy) {
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                   shared_address(shared)),
-               "l"(global), "l"(policy)
-               : "memory");
+__device__ __forceinline__ void async_load_if(bool wanted, void* shared, const void* global) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(u32{wanted})
+      : "memory");
 }
 
-// Closes a group of those loads.
+__device__ __forceinline__ void store_if(bool wanted, void* global, uint4 vector) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+          global),
+      "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w), "r"(u32{wanted})
+      : "memory");
+}
+
+// Closes a group of this thread's loads.
 __device__ __forceinline__ void async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -205,12 +216,6 @@ __device__ __forceinline__ void async_commit() {
 template <int pending>
 __device__ __forceinline__ void async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
-}
-
-__device__ __forceinline__ void store_vector(void* global, uint4 vector) {
-  asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(vector.x),
-               "r"(vector.y), "r"(vector.z), "r"(vector.w)
-               : "memory");
 }
 
 // ---- Conversions, to nearest even. `low` takes the low bits.

@@ -94,15 +94,18 @@ inline void fence_async_global() {}
 
 using emulator::async_commit;
 
-inline void async_load(void* shared, const void* global, u64) { emulator::async_load(shared, global); }
+inline void async_load_if(bool wanted, void* shared, const void* global) {
+  if (wanted) emulator::async_load(shared, global);
+}
 
 template <int pending>
 inline void async_wait() {
   emulator::async_wait(pending);
 }
 
-inline void store_vector(void* global, uint4 vector) {
-  if (reinterpret_cast<u64>(global) % 16) emulator::die("store_vector to the unaligned %p", global);
+inline void store_if(bool wanted, void* global, uint4 vector) {
+  if (!wanted) return;
+  if (reinterpret_cast<u64>(global) % 16) emulator::die("store_if to the unaligned %p", global);
   *static_cast<uint4*>(global) = vector;
 }
 
