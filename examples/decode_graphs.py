@@ -25,6 +25,7 @@ def experts(got: Dispatched, matrices: torch.Tensor) -> torch.Tensor:
     return torch.bmm(rows.bfloat16(), matrices)
 
 
+@torch.no_grad()
 def step(ep: Executor, batches: list, matrices: torch.Tensor) -> list[torch.Tensor]:
     """Nothing here waits on the host, so a graph can capture all of it."""
     dispatches = [

@@ -6,6 +6,7 @@ it before its turn: recomputation then starts and stops between the same two cal
 whatever a rank's own experts saved.
 """
 
+import warnings
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,11 @@ from hybrid_ep.runtime.torch_compat import (
 
 # Products are taken in float32, this many at a time, so that the temporaries stay small.
 _PRODUCTS = 1 << 25
+_NOT_ZEROED = (
+    "these experts train on rows that were dispatched for inference, so unused rows may put NaN "
+    "in their gradients: dispatch in grad mode, and in a captured low-latency call let x "
+    "require grad"
+)
 _empty_on_host = empty_on_current(torch.device("cpu"))
 
 
@@ -56,6 +62,8 @@ def combine_backward(
         ones = grad_out.new_ones(route.routing.tokens, route.slots.top_k, dtype=torch.float32)
     _, grad_y, _, arrived, _ = sequencer.dispatch_along(route, as_rows(grad_out), ones)
     assert grad_y is not None
+    if route.layout.spec.max_rows is not None and not route.zeroed:
+        warnings.warn(_NOT_ZEROED, RuntimeWarning, stacklevel=1)
     if arrived is None:
         return grad_y, None
     unreal = arrived == 0

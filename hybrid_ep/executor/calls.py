@@ -78,7 +78,7 @@ class Calls:
     def dispatch(
         self, started: bool, args: DispatchArgs, trains: bool = False
     ) -> Dispatched | Pending[Dispatched]:
-        """`trains` says that a gradient is wanted, though not through this call's own node."""
+        """`trains` stands in for grad mode, if the caller keeps a graph of its own."""
         sequencer = self.sequencer
         try:
             flight_slot = sequencer.free_flight_slot() if started else None
@@ -103,9 +103,12 @@ class Calls:
         tracked = (source is not None and source.requires_grad) or (
             weights is not None and weights.requires_grad
         )
-        sent = (source, weights) if tracked and is_grad_enabled() else None
-        # Unused rows meet a zero gradient in the experts' backward, and zero times NaN is NaN.
-        trains = trains or sent is not None
+        sent = None
+        if is_grad_enabled():
+            sent = (source, weights) if tracked else None
+            # Unused rows meet a zero gradient in the experts' backward, and zero times NaN is NaN.
+            # The experts alone may train, but a captured low-latency call is taken for decode.
+            trains = trains or tracked or not (spec.low_latency and sequencer.capturing())
         try:
             result = sequencer.dispatch(
                 prepared, spec, route, x, ids, weights, args.scales, flight_slot, trains
@@ -117,6 +120,8 @@ class Calls:
             routing, self._was_low_latency = result[0], spec.low_latency
             size = layout.rows_shape or (routing.rows, self._hidden)
             route = RouteRecord(self.validator, number, layout, slots, routing, size)
+        if trains:
+            route.zeroed = True
         if flight_slot is None:
             return self._dispatched(result, route, args.handle, sent)
         inputs, parts = (args, x, ids, weights), (result, route, args.handle, sent)

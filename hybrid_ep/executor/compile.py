@@ -26,7 +26,6 @@ from hybrid_ep.errors import InputError
 from hybrid_ep.executor.autograd import (
     combine_backward,
     dispatch_backward,
-    needs_grad,
     values_backward,
 )
 from hybrid_ep.executor.buffers import lease_of
@@ -105,7 +104,7 @@ def dispatch(calls: Calls, name: str, args: DispatchArgs) -> Dispatched:
         handle_tensor,
         *options,
         *(args.quantize, args.scale_layout, args.scale_dtype == "ue8m0", args.round_scale),
-        torch.is_grad_enabled() and needs_grad(args.x, args.topk_weights, args.grad_proxy),
+        torch.is_grad_enabled(),
     )
     fp8 = args.quantize is not None or args.scales is not None
     return Dispatched(

@@ -58,7 +58,10 @@ class Slots:
 
 @dataclass(slots=True, eq=False)
 class RouteRecord:
-    """A routing, with its dispatch's `sequence_number`. `owner` stands for the executor."""
+    """A routing, with its dispatch's `sequence_number`. `owner` stands for the executor.
+
+    `zeroed` says that a dispatch along it has zeroed its unused rows.
+    """
 
     owner: object
     sequence_number: int
@@ -66,6 +69,7 @@ class RouteRecord:
     slots: Slots
     routing: Routing
     rows_shape: Size
+    zeroed: bool = False
 
     @property
     def leading_shape(self) -> Size:

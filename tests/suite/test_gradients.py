@@ -2,6 +2,7 @@
 
 import operator
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -95,7 +96,7 @@ def test_unused_rows_are_zero_in_training(world, options, quantize):
     ep = world.shared()
     x, ids, weights = batch(world, ep)
     with poisoned_memory():
-        first = ep.dispatch(*leaves(x), ids, weights, quantize=quantize, **options)
+        first = ep.dispatch(x, ids, weights, quantize=quantize, **options)
         repeat = {"topk_weights": leaves(weights)[0], "handle": first.handle, "quantize": quantize}
         again = ep.start_dispatch(x, **repeat).wait()
     for got in (first, again):
@@ -103,6 +104,26 @@ def test_unused_rows_are_zero_in_training(world, options, quantize):
         assert unused.any() and not got.x.float()[unused].any()
         assert got.x.float()[~unused].any(-1).all()
         assert quantize is None or not got.scales[unused].any()
+
+
+@pytest.mark.only(when=lambda bed: bed.nodes == 1)
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_only_the_experts_train(world):
+    ep = world.shared()
+    x, ids, weights = batch(world, ep)
+
+    def experts_gradient(mode):
+        gain = torch.ones((), dtype=ep.dtype, device=ep.device, requires_grad=True)
+        with poisoned_memory(), mode:
+            got = ep.dispatch(x, ids, weights, low_latency=True, layout="batched")
+        ep.combine(got.x * gain, got.handle, weights=got.weights).sum().backward()
+        return gain.grad
+
+    assert experts_gradient(torch.enable_grad()).isfinite()
+    as_captured = mock.patch.object(ep._calls.sequencer, "capturing", return_value=True)
+    for inference in (torch.no_grad(), as_captured):
+        with pytest.warns(RuntimeWarning, match="dispatched for inference"):
+            experts_gradient(inference)
 
 
 @pytest.mark.only(when=lambda bed: bed.nodes == 1)

@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from hybrid_ep import InputError
-from tests.unit.executor_cases import batch, gradients, leaves, poisoned_memory
+from tests.unit.executor_cases import batch, gradients, poisoned_memory
 
 # Tracing is slow, and the same for every cluster.
 pytestmark = pytest.mark.only(when=lambda bed: bed.nodes == 1)
@@ -82,7 +82,7 @@ def test_unused_rows_are_zero_in_compiled_training(world):
     torch.compiler.reset()
     send = torch.compile(lambda x: ep.dispatch(x, ids, max_rows=200).x, backend="aot_eager")
     with poisoned_memory():
-        assert not send(*leaves(x))[-1].any()
+        assert not send(x)[-1].any()
 
 
 def test_inductor_may_capture_only_the_layers_gemms():

@@ -232,7 +232,8 @@ def test_unused_rows_are_zero_in_training_and_a_second_derivative_is_an_error(de
     x = torch.ones(5, 8, device=device, requires_grad=True)
     with poisoned_memory():
         got = permute(x, ids, num_experts=3, max_rows=20, scales=x.detach())
-    assert not got.x[10:].any() and not got.scales[10:].any()
+        frozen = permute(x.detach(), ids, num_experts=3, max_rows=20)
+    assert not got.x[10:].any() and not got.scales[10:].any() and not frozen.x[10:].any()
     y = got.x.detach().requires_grad_()
     for leaf, result in ((x, got.x), (y, unpermute(y, got.handle))):
         loss = (result**2).sum() + (leaf**2).sum()

@@ -192,9 +192,8 @@ class Executor:
         self, started: bool, x: Any, ids: Any, weights: Any, options: dict[str, Any]
     ) -> Any:
         args = self._run(DispatchArgs, x, ids, weights, **options)
-        inputs = (x, weights, options.get("grad_proxy"))
-        trains = any(needs_grad(tensor) for tensor in inputs if isinstance(tensor, paddle.Tensor))
-        return self._run(self._inner._calls.dispatch, started, args, trains)
+        with torch.no_grad():  # Only Paddle's mode counts.
+            return self._run(self._inner._calls.dispatch, started, args, paddle.is_grad_enabled())
 
     def _later(self, pending: Pending[Any], finish: Callable[[Any], T]) -> Pending[T]:
         tracked = paddle.is_grad_enabled()

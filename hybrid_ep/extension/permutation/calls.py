@@ -11,7 +11,6 @@ from torch.autograd.function import Function
 from torch.nn.functional import pad
 
 from hybrid_ep.errors import ConfigError, InputError
-from hybrid_ep.executor.autograd import needs_grad
 from hybrid_ep.extension.permutation.kernels import KernelDevice, KernelSteps
 from hybrid_ep.extension.permutation.order import Order, SortRequest
 from hybrid_ep.extension.permutation.torch_ops import TorchSteps
@@ -126,7 +125,7 @@ def _permute(x: Any, ids: Any, weights: Any, scales: Any, options: tuple[Any, ..
     steps = steps_on(x.device)
     steps.raise_fault(wait=False)
     order = steps.sort(ids.long().contiguous(), request)
-    trains = torch.is_grad_enabled() and needs_grad(x, weights)
+    trains = torch.is_grad_enabled()
     return Permuted(
         _Spread.apply(x, steps, order, trains),
         None if scales is None else steps.spread(scales.detach(), order, trains),
