@@ -15,6 +15,9 @@ constexpr int kSharedBytes = 232448;
 constexpr int kMaxNodeSize = 256;
 constexpr int kMaxTopK = 64;
 constexpr int kScaleGroup = 128;
+constexpr int kMxfp8Block = 32;
+constexpr int kNvfp4Block = 16;
+constexpr int kSwizzleRows = 128;
 constexpr int kRoleBits = 4;
 constexpr int kWarpBits = 5;
 constexpr int kChannelShift = 16;
@@ -36,11 +39,13 @@ enum Layout : int {
   kBatched = 2,
 };
 
-// What a dispatch does to FP8 rows and their scales, as bits.
+// What a dispatch does to quantized rows and their scales, as bits.
 enum Fp8Flag : int {
   kCast = 1,
   kRoundScale = 2,
   kPackScales = 4,
+  kNvfp4 = 8,
+  kSwizzle = 16,
 };
 
 // What a rank sends in place of its call's signature when it cannot take part.
@@ -49,6 +54,7 @@ enum SkipReason : u64 {
   kBadId = ~1ull,
   kOverflowed = ~2ull,
   kStale = ~3ull,
+  kBadScale = ~4ull,
 };
 
 // What a warp group does. Roles from `stage` on have progress counters.
@@ -325,6 +331,7 @@ struct KernelArgs {
   alignas(8) int zero_unused;  // Whether unused rows are zeroed, as padding always is.
   alignas(8) int fp8;  // `Fp8Flag`s.
   alignas(8) int scale_words;
+  const float* global_scale;
   const u32* scales;
   i64 scale_row_stride;
   i64 scale_column_stride;
@@ -335,7 +342,7 @@ struct KernelArgs {
   const float* values;  // One for each weight of the dispatch, to go to its source.
   const char* bias;
 };
-static_assert(sizeof(KernelArgs) == 344 && offsetof(KernelArgs, bias) == 336);
+static_assert(sizeof(KernelArgs) == 352 && offsetof(KernelArgs, bias) == 344);
 
 // Of permute's kernels that order the entries.
 struct SortArgs {

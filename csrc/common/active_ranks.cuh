@@ -5,7 +5,7 @@
 // and its region is this rank's own. So the kernels need only not wait for it, nor use its rail.
 #pragma once
 
-#include "common/abi.cuh"
+#include "common/formats.cuh"
 
 namespace hep {
 
@@ -36,10 +36,11 @@ __device__ __forceinline__ int stream_at(const DevComm& comm, int number) {
   return kMasking ? active_rank(comm, number).stream : number;
 }
 
-// What this rank's notify says. A masked rank that wakes up late then agrees with nobody.
+// What this rank's notify says. A masked rank that wakes up late then agrees with nobody, and
+// neither does one with a global scale of its own.
 __device__ __forceinline__ u64 signature_of(const DevComm& comm, const KernelArgs& args) {
-  return kMasking && args.signature != kRefused ? args.signature ^ generation(comm)
-                                                : args.signature;
+  const u64 signature = args.signature ^ static_cast<u64>(global_scale_bits(args)) << 16;
+  return kMasking && signature != kRefused ? signature ^ generation(comm) : signature;
 }
 
 }  // namespace hep

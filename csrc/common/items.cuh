@@ -1,4 +1,5 @@
-// The item types of a row, as conversions between a 32-bit word and floats.
+// The item types of a row, as conversions between a 32-bit word and floats. `larger` gives,
+// for each item of two words, the larger magnitude or a NaN, with any sign.
 #pragma once
 
 #include "common/ptx.cuh"
@@ -14,6 +15,7 @@ struct bfloat16 {
   static __device__ __forceinline__ u32 pack(const float* values) {
     return ptx::pack_bf16(values[0], values[1]);
   }
+  static __device__ __forceinline__ u32 larger(u32 a, u32 b) { return ptx::larger_bf16(a, b); }
 };
 
 struct float16 {
@@ -25,6 +27,7 @@ struct float16 {
   static __device__ __forceinline__ u32 pack(const float* values) {
     return ptx::pack_f16(values[0], values[1]);
   }
+  static __device__ __forceinline__ u32 larger(u32 a, u32 b) { return ptx::larger_f16(a, b); }
 };
 
 struct float32 {
@@ -35,6 +38,7 @@ struct float32 {
   static __device__ __forceinline__ u32 pack(const float* values) {
     return __float_as_uint(values[0]);
   }
+  static __device__ __forceinline__ u32 larger(u32 a, u32 b) { return ptx::larger_f32(a, b); }
 };
 
 using Item = HEP_ITEM;

@@ -245,4 +245,39 @@ __device__ __forceinline__ u16 pack_e4m3(float low, float high) {
   return pair;
 }
 
+// Two E4M3 values as float16, which is exact.
+__device__ __forceinline__ u32 widen_e4m3(u16 pair) {
+  u32 halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+// ---- Arithmetic
+
+// `value * slope + start`, held between 0 and 1. A NaN gives 0.
+__device__ __forceinline__ float ramp(float value, float slope, float start) {
+  float held;
+  asm("fma.rn.sat.f32 %0, %1, %2, %3;" : "=f"(held) : "f"(value), "f"(slope), "f"(start));
+  return held;
+}
+
+// For each item of two words, the larger magnitude or a NaN, with any sign.
+__device__ __forceinline__ u32 larger_bf16(u32 a, u32 b) {
+  u32 word;
+  asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
+  return word;
+}
+
+__device__ __forceinline__ u32 larger_f16(u32 a, u32 b) {
+  u32 word;
+  asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
+  return word;
+}
+
+__device__ __forceinline__ u32 larger_f32(u32 a, u32 b) {
+  u32 word;
+  asm("max.NaN.xorsign.abs.f32 %0, %1, %2;" : "=r"(word) : "r"(a), "r"(b));
+  return word;
+}
+
 }  // namespace hep::ptx

@@ -1,8 +1,8 @@
 // Casts the items in a worker's slot to FP8, in place, with a scale for each 128.
 #pragma once
 
-#include "common/items.cuh"
 #include "common/copy.cuh"
+#include "common/items.cuh"
 
 namespace hep {
 
@@ -33,8 +33,8 @@ __device__ __forceinline__ uint2 cast_run(const float* values, float factor) {
   return make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
 }
 
-__device__ __forceinline__ void cast_slot(char* slot, int items, bool round_scale, u32* scales) {
-  // A short last group is filled up with zeros.
+// A short last group is filled up with zeros.
+__device__ __forceinline__ void fill_last_group(char* slot, int items) {
   if (rarely(items % kScaleGroup)) {
     ROLLED for (int byte = items * kItemBytes + 2 * lane_id();
                 byte < round_up(items, kScaleGroup) * kItemBytes; byte += 2 * kWarpSize) {
@@ -42,6 +42,10 @@ __device__ __forceinline__ void cast_slot(char* slot, int items, bool round_scal
     }
     __syncwarp();
   }
+}
+
+__device__ __forceinline__ void cast_slot(char* slot, int items, bool round_scale, u32* scales) {
+  fill_last_group(slot, items);
   ROLLED for (int base = 0; base < items; base += kStepItems) {
     // Lanes past the last group repeat its work.
     const int group = min(base + lane_id() / kGroupLanes * kScaleGroup, (items - 1) & -kScaleGroup);
@@ -55,7 +59,7 @@ __device__ __forceinline__ void cast_slot(char* slot, int items, bool round_scal
 #pragma unroll
       for (int item = 0; item < kRunItems; item += kVectorItems)
         unpack_vector(*at<uint4>(slot, (first_of(run) + item) * kItemBytes), values[run] + item);
-        // Magnitudes compare as integers, which lets a NaN win and reach the scale.
+      // Magnitudes compare as integers, which lets a NaN win and reach the scale.
 #pragma unroll
       for (float value : values[run]) largest = max(largest, __float_as_uint(value) & 0x7fffffffu);
     }

@@ -11,7 +11,7 @@ __device__ __forceinline__ void prefetch_tokens(const Block& block) {
   const KernelArgs& args = block.args;
   if (!args.pitch || own_warp() >= block.tokens_in(blockIdx.x)) return;
   const char* row = args.x + (block.first_token(blockIdx.x) + own_warp()) * args.x_stride;
-  const int bytes = block.comm.hidden * (args.fp8 & kCast ? kItemBytes : args.item_bytes);
+  const int bytes = given_bytes(args, block.comm.hidden);
   if (!is_unaligned(row, bytes) && ptx::elect()) ptx::bulk_prefetch(row, bytes);
 }
 

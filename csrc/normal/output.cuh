@@ -17,14 +17,14 @@ __device__ __forceinline__ void fill_across_grid(Unit* units, i64 count, Unit va
 // Zeroes the rows and scales of a gap. The blocks share each gap.
 __device__ __forceinline__ void zero_padding(const Block& block, Gap gap) {
   const KernelArgs& args = block.args;
-  const i64 row_bytes = block.comm.hidden * args.item_bytes, rows = gap.end - gap.begin;
+  const i64 row_bytes = wire_bytes(args, block.comm.hidden), rows = gap.end - gap.begin;
   char* first = args.out + gap.begin * row_bytes;
   if (row_bytes % 16 == 0)
     fill_across_grid(reinterpret_cast<uint4*>(first), rows * row_bytes / 16,
                      make_uint4(0, 0, 0, 0));
   else
     fill_across_grid<char>(first, rows * row_bytes, 0);
-  zero_scales(args, gap);
+  zero_scales(block, gap);
 }
 
 // The route keeps its summary, and the caller gets a copy. The last block is the one that wrote it.
@@ -40,6 +40,7 @@ __device__ __forceinline__ void copy_summary(const KernelArgs& args) {
 __device__ __forceinline__ void fill_gaps(const Block& block) {
   const KernelArgs& args = block.args;
   copy_summary(args);
+  pad_swizzled_scales(args);
   const Gap* gaps = Route(block).gaps();
   const i64 width = args.layout == kPlain ? block.comm.top_k : 1;
   ROLLED for (int base = 0; base <= args.local_experts; base += kWarpSize) {

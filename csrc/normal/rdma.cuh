@@ -32,7 +32,7 @@ __device__ __forceinline__ Area anchored(const Block& block, Area area, i64 firs
   if constexpr (!kMasking) return area;
   const DevComm& comm = block.comm;
   const int widest_row = round_up(comm.hidden * kItemBytes, 16);
-  const int widest_metadata = round_up(4 * (comm.top_k + ceil_div(comm.hidden, kScaleGroup)), 16);
+  const int widest_metadata = round_up(4 * comm.top_k + ceil_div(comm.hidden, kNvfp4Block), 16);
   return {area.first_row + first * (widest_row - block.args.pitch),
           area.first_metadata + first * (widest_metadata - block.args.metadata_pitch)};
 }

@@ -30,11 +30,11 @@ __device__ __forceinline__ u32 receive_entries(const Block& block, Worker& worke
   const KernelArgs& args = block.args;
   if (args.rows == 0) return 0;
   const SlotLanes lanes(block.comm);
-  const i64 row_bytes = block.comm.hidden * args.item_bytes;
-  const int end = span.end * args.item_bytes;
+  const i64 row_bytes = wire_bytes(args, block.comm.hidden);
+  const int end = wire_bytes(args, span.end);
   const int most = (worker.bytes - args.metadata_pitch) & -16;
   u32 moved = 0;
-  ROLLED for (int offset = span.begin * args.item_bytes;;) {
+  ROLLED for (int offset = wire_bytes(args, span.begin);;) {
     // A slot's rows are padded, so that TMA can always take them.
     const int bytes = min(most, end - offset), padded = round_up(bytes, 16);
     const int stride = received_stride(args, padded);

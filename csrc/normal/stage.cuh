@@ -1,8 +1,8 @@
 // Staging: a source's row, cast if asked, and its metadata go to where peers will read them.
 #pragma once
 
+#include "common/block_cast.cuh"
 #include "common/progress.cuh"
-#include "common/quantize.cuh"
 #include "normal/scales.cuh"
 
 namespace hep {
@@ -35,9 +35,21 @@ __device__ __forceinline__ void stage_metadata(const Block& block, i64 first_tok
   }
 }
 
-// Of the caller's items.
-__device__ __forceinline__ int given_item_bytes(const KernelArgs& args) {
-  return args.fp8 & kCast ? kItemBytes : args.item_bytes;
+// Of a row's first `items`, as the caller has them.
+__device__ __forceinline__ int given_bytes(const KernelArgs& args, int items) {
+  return args.fp8 & kCast ? items * kItemBytes : wire_bytes(args, items);
+}
+
+// Casts a row's `items` from `first` on, which lie in `slot`. `scales` are the whole row's.
+__device__ __forceinline__ void cast_items(const KernelArgs& args, char* slot, u32 first, int items,
+                                           u32* scales) {
+  u8* bytes = reinterpret_cast<u8*>(scales);
+  if constexpr (!kBlockScaled)
+    cast_slot(slot, items, args.fp8 & kRoundScale, scales + first / kScaleGroup);
+  else if (is_nvfp4(args))
+    cast_blocks(Nvfp4(*args.global_scale), slot, items, bytes + first / kNvfp4Block);
+  else
+    cast_blocks(Mxfp8(), slot, items, bytes + first / kMxfp8Block);
 }
 
 // What a row takes of a worker's share. A cast fills up its last group.
@@ -52,7 +64,7 @@ __device__ __forceinline__ void stage_tokens(const Block& block, Worker& worker,
   static_assert(kSlotBytes % (kScaleGroup * kItemBytes) == 0);
   const KernelArgs& args = block.args;
   const bool casts = args.fp8 & kCast;
-  const int begin = span.begin * given_item_bytes(args), end = span.end * given_item_bytes(args);
+  const int begin = given_bytes(args, span.begin), end = given_bytes(args, span.end);
   char* given = const_cast<char*>(args.x) + (first_token + own_job(count)) * args.x_stride;
   ROLLED for (int offset = begin;;) {
     const int bytes = min(kSlotBytes, end - offset), stride = staged_stride(bytes);
@@ -64,12 +76,11 @@ __device__ __forceinline__ void stage_tokens(const Block& block, Worker& worker,
     ROLLED for (int job = 0; job < count && bytes; ++job) {
       int to = offset, size = bytes;
       if (casts) {
-        to /= kItemBytes;
-        size = round_up(bytes / kItemBytes, 16);
+        to = wire_bytes(args, offset / kItemBytes);
+        size = round_up(wire_bytes(args, bytes / kItemBytes), 16);
         u32* scales =
             at<u32>(first.metadata, job * args.metadata_pitch) + scales_in_metadata(block);
-        cast_slot(worker.at(job * stride), bytes / kItemBytes, args.fp8 & kRoundScale,
-                  scales + to / kScaleGroup);
+        cast_items(args, worker.at(job * stride), offset / kItemBytes, bytes / kItemBytes, scales);
       }
       worker.hand_to_tma();
       worker.store(first.row + job * args.pitch + to, job * stride, size, kAgain);
@@ -109,7 +120,7 @@ __device__ __forceinline__ void prestage(const Block& block) {
 __device__ __forceinline__ bool stage(const Block& block, WarpRole warp, int warps) {
   Worker worker(warp.worker());
   const int first = block.first_token(warp.channel()), tokens = block.tokens_in(warp.channel());
-  const int stride = staged_stride(staged_span(block).end * given_item_bytes(block.args));
+  const int stride = staged_stride(given_bytes(block.args, staged_span(block).end));
   const int batch = batch_size(kSlotBytes / stride, tokens, warps);
   for (int index; (index = block.args.prestaged + next_job(block, warp.group(), batch)) < tokens;) {
     advance(block, block.position(index));

@@ -32,6 +32,8 @@ __device__ __forceinline__ Header header_of(const Block& block) {
     header.signature = kBadId;
     header.bad_token = pair / block.comm.top_k;
     header.detail = load_id(args, pair);
+  } else if (has_bad_global_scale(args)) {
+    header.signature = kBadScale;
   } else if (!args.routes && args.route) {
     const Channel& channel = Route(block).channel(blockIdx.x);
     if (channel.overflowed) header.signature = kOverflowed;

@@ -75,7 +75,8 @@ class Traffic:
         return flow if call == "dispatch" else Flow(flow.received, flow.sent)
 
     def row_bytes(self, call: Call) -> int:
-        return WireFormat.of(self.plan.shape, fp8=call == "dispatch" and self.mode.fp8).nbytes
+        casts = call == "dispatch" and self.mode.fp8
+        return WireFormat.of(self.plan.shape, format="fp8" if casts else None).nbytes
 
     def notify_bytes(self, call: Call, link: str) -> Flow:
         """A dispatch's notify messages hold ids and counts. A combine's only name the call."""

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar, overload
 import torch
 
 from hybrid_ep.errors import Error
-from hybrid_ep.plan import Placement, Plan
+from hybrid_ep.plan import Format, Placement, Plan
 from hybrid_ep.runtime.bootstrap import Bootstrap
 
 T = TypeVar("T")
@@ -68,19 +68,24 @@ class Routing:
 
 @dataclass(frozen=True, slots=True)
 class Fp8:
-    """How FP8 rows are made, and how their scales come out.
+    """How quantized rows are made, and how their scales come out.
 
     With `cast`, each group's scale is `max(amax, 1e-4) / 448` in float32, lifted to a power of two
     if `round_scale`, and its values are `x * (1 / scale)`, rounded to nearest and saturated.
     `pack` turns float32 scales into their exponent bytes, four to an int32, the first lowest, with
     zeros after the last. Column-major scales have a row stride of 1 and a column stride of the rows
     (batched: of each expert's rows) rounded up to 4.
+
+    All that is for the `format` "fp8". The others take only `cast` and `swizzled`, and
+    docs/formats.md defines them.
     """
 
     cast: bool
     round_scale: bool
     pack: bool
     column_major: bool
+    format: Format = "fp8"
+    swizzled: bool = False
 
 
 @dataclass(slots=True)
@@ -105,6 +110,10 @@ class DispatchCall:
     `x` is `[T, H]` with a unit column stride, in the executor's dtype, or in float8_e4m3fn with
     `scales`: `[T, at most ceil(H / 128)]`, float32 or int32, at any strides. `ids` (int16, int32 or
     int64, values unchecked) and `weights` (float32) are contiguous `[T, K]`.
+
+    Rows in MXFP8 or NVFP4 have their format's dtypes, and one of `scales` for each block.
+    `global_scale` is NVFP4's: one float32, unchecked. Ranks that differ in it made different calls,
+    and one that is not positive, normal and finite is like an id out of range.
     """
 
     turn: Turn
@@ -115,6 +124,7 @@ class DispatchCall:
     weights: torch.Tensor | None = None
     scales: torch.Tensor | None = None
     fp8: Fp8 | None = None
+    global_scale: torch.Tensor | None = None
 
 
 @dataclass(slots=True)
@@ -201,6 +211,7 @@ class RunDispatch(Protocol):
         routing: Routing | None,
         weights: _Optional,
         scales: _Optional,
+        global_scale: _Optional,
         tables: bool,
         zero_unused: bool,
         /,

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from hybrid_ep.backend.interface import BufferKind, Context, DispatchCall, Fp8, Layout
+from hybrid_ep.backend.scales import ROW_DTYPES, SCALE_DTYPES
 from hybrid_ep.plan import WireFormat
+from hybrid_ep.plan.abi import SWIZZLE_ROWS
+from hybrid_ep.plan.wire import block_count
 from hybrid_ep.runtime.torch_compat import Empty, Size, alias
 
 TensorSpec = tuple[Size, Size, torch.dtype]
@@ -45,9 +48,11 @@ class OutputSpec:
     top_k: int
     wire: WireFormat
     dtype: torch.dtype
-    scale_dtype: torch.dtype
-    packs_scales: bool
-    column_major: bool
+    scale_columns: int = 0
+    scale_dtype: torch.dtype = torch.float32
+    packs_scales: bool = False
+    column_major: bool = False
+    swizzled: bool = False
 
     @classmethod
     def of(
@@ -61,19 +66,17 @@ class OutputSpec:
         fp8: Fp8 | None,
     ) -> Self:
         """Of a dispatch that sends these tensors to `experts` local experts."""
-        shape = context.plan.shape
-        wire = WireFormat.of(
-            shape,
-            rows=x is not None,
-            weights=weights is not None,
-            fp8=fp8 is not None,
-            scale_words=None if scales is None else scales.shape[1],
-        )
-        sent = torch.float32 if scales is None else scales.dtype
-        packs = fp8 is not None and fp8.pack and sent is torch.float32
-        dtype = context.dtype if fp8 is None else torch.float8_e4m3fn
-        scale_dtype, column_major = torch.int32 if packs else sent, bool(fp8 and fp8.column_major)
-        return cls(layout, experts, shape.top_k, wire, dtype, scale_dtype, packs, column_major)
+        shape, weighted = context.plan.shape, weights is not None
+        if fp8 is None:
+            wire = WireFormat.of(shape, rows=x is not None, weights=weighted)
+            return cls(layout, experts, shape.top_k, wire, context.dtype)
+        columns = block_count(shape, fp8.format) if scales is None else scales.shape[1]
+        wire = WireFormat.of(shape, weights=weighted, format=fp8.format, scales=columns)
+        scale_dtype = SCALE_DTYPES[fp8.format] if scales is None else scales.dtype
+        if packs := fp8.pack and scale_dtype is torch.float32:
+            columns, scale_dtype = wire.packed_scale_words, torch.int32
+        form = (columns, scale_dtype, packs, fp8.column_major, fp8.swizzled)
+        return cls(layout, experts, shape.top_k, wire, ROW_DTYPES[fp8.format], *form)
 
     @classmethod
     def of_call(cls, context: Context, call: DispatchCall) -> Self:
@@ -88,7 +91,12 @@ class OutputSpec:
         x = scales = weights = topk_ids = scale_room = None
         if wire.item_bytes:
             x = (*size, wire.items), (rows * wire.items, wire.items, 1)[-dims:], self.dtype
-        if width := wire.packed_scale_words if self.packs_scales else wire.scale_words:
+        if self.swizzled:
+            height = (rows + SWIZZLE_ROWS - 1) // SWIZZLE_ROWS * SWIZZLE_ROWS
+            width = 4 * wire.scale_words
+            strides = (height * width, width, 1)
+            scales = (*size[:-1], height, width), strides[-dims:], self.scale_dtype
+        elif width := self.scale_columns:
             strides = (rows * width, width, 1)
             if self.column_major:
                 step = (rows + 3) // 4 * 4

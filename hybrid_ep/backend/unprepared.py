@@ -20,6 +20,8 @@ from hybrid_ep.backend.interface import (
     Routing,
     Turn,
 )
+from hybrid_ep.backend.scales import SCALE_DTYPES, swizzle
+from hybrid_ep.errors import ConfigError
 
 
 def run_dispatch(
@@ -34,13 +36,21 @@ def run_dispatch(
     routing: Routing | None,
     weights: Tensor | None,
     scales: Tensor | None,
+    global_scale: Tensor | None,
     tables: bool,
     zero_unused: bool,
 ) -> DispatchResult:
     turn, (x, weights, scales) = Turn(signature, lane, started), _detached(x, weights, scales)
     routing = routing and _original(routing)
-    transfer = backend.dispatch(DispatchCall(turn, spec, x, ids, routing, weights, scales, fp8))
+    call = DispatchCall(turn, spec, x, ids, routing, weights, scales, fp8, global_scale)
+    transfer = backend.dispatch(call)
     got, transfer_finish = transfer.result, transfer.finish
+    if fp8 is not None and fp8.format != "fp8" and not _has_format(got, fp8):
+        if transfer_finish is not None:
+            transfer_finish()
+        raise ConfigError(
+            f"the backend {backend.name!r} does not know {fp8.format}: use FP8, or another backend"
+        )
     copy = _CopiedRouting(got.routing) if routing is None or tables else None
 
     def finish() -> None:
@@ -50,7 +60,7 @@ def run_dispatch(
             if copy is not None:
                 copy.fill()
             if zero_unused and spec.max_rows is not None:
-                _zero_unused(got, spec.max_rows)
+                _zero_unused(got, spec.max_rows, fp8 is not None and fp8.swizzled)
 
     if transfer_finish is None:
         finish()
@@ -78,12 +88,19 @@ def _original(routing: Routing) -> Routing:
     return routing.original if isinstance(routing, _CopiedRouting) else routing
 
 
-def _zero_unused(got: Delivery, rows: int) -> None:
+def _has_format(got: Delivery, fp8: Fp8) -> bool:
+    """A backend that is older than a format takes it for FP8."""
+    return got.scales is not None and got.scales.dtype is SCALE_DTYPES[fp8.format]
+
+
+def _zero_unused(got: Delivery, rows: int, swizzled: bool) -> None:
     routing = got.routing
     used = routing.counts[:, None] if routing.spec.layout == "batched" else routing.rows_needed
     unused = (torch.arange(rows, device=used.device) >= used).unsqueeze(-1)
     for tensor in (got.x, got.scales):
         if tensor is not None:  # FP8 tensors have no masked_fill_.
+            if swizzled and tensor is got.scales:
+                unused = swizzle(unused.expand(*unused.shape[:-1], tensor.shape[-1]))
             (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).masked_fill_(unused, 0)
 
 

@@ -26,6 +26,7 @@ from hybrid_ep.backend.interface import (
 )
 from hybrid_ep.errors import CapacityError, ConfigError, Error
 from hybrid_ep.executor.handle import LayoutSpec, RouteRecord
+from hybrid_ep.plan.wire import BLOCKS
 from hybrid_ep.runtime.dropped import dropper
 from hybrid_ep.runtime.torch_compat import Guard, raw_stream, untraced
 
@@ -146,6 +147,7 @@ class Sequencer:
         flight_slot: int | None,
         zero_unused: bool,
         poll: bool = True,
+        global_scale: Tensor | None = None,
     ) -> DispatchResult:
         """Without `poll`, faults stay for the next turn, which belongs to the same call."""
         signature, lane = self._take(prepared.signature, spec.low_latency, route, flight_slot)
@@ -153,7 +155,8 @@ class Sequencer:
         run, tables = prepared.run, prepared.tables
         if run is None:
             turn = Turn(signature, lane, started)
-            call = DispatchCall(turn, spec, x, ids, routing, weights, scales, prepared.fp8)
+            tensors = (x, ids, routing, weights, scales)
+            call = DispatchCall(turn, spec, *tensors, prepared.fp8, global_scale)
             run = prepared.run = self._traced("hybrid_ep.dispatch", self.backend.prepare(call))
         fault = self.backend.fault() if poll else None
         try:
@@ -167,6 +170,7 @@ class Sequencer:
                 routing,
                 weights,
                 scales,
+                global_scale,
                 tables,
                 zero_unused,
             )
@@ -378,7 +382,9 @@ class Sequencer:
 
 
 def _wire_key(fp8: Fp8, scales: Tensor | None) -> int:
-    """Tells apart the forms in which FP8 rows travel."""
+    """Tells apart the forms in which quantized rows travel."""
+    if fp8.format != "fp8":
+        return hash((3, BLOCKS[fp8.format]))
     if scales is None:
         return hash((1, fp8.round_scale, fp8.pack))
     return hash((2, scales.shape[1], scales.dtype is torch.int32, fp8.pack))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,18 +11,21 @@ from torch.nn.functional import pad
 
 from hybrid_ep.backend import Context, Fp8, RouteSpec
 from hybrid_ep.backend.outputs import leading_shape
+from hybrid_ep.backend.scales import ROW_DTYPES, SCALE_DTYPES, is_global_scale
 from hybrid_ep.errors import CapacityError, InputError
 from hybrid_ep.executor.buffers import LEASED, lease_of
 from hybrid_ep.executor.handle import Handle, LayoutSpec, RouteRecord, Slots, as_float32
-from hybrid_ep.plan import Placement
+from hybrid_ep.plan import Format, Placement
 from hybrid_ep.plan.limits import make_placement, owners_of, within_limit, worst_grouped_rows
+from hybrid_ep.plan.wire import BLOCKS, WireFormat, block_count
 from hybrid_ep.runtime.tensors import as_plain, is_freed, require_eager, require_writable
 
 _LAYOUTS = ("grouped", "plain", "batched")
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _IDS = (torch.int64, torch.int32, torch.int16)
-_SCALES = (torch.float32, torch.int32)
-_FP8 = (torch.float8_e4m3fn,)
+_FORMATS: dict[object, Format] = {dtype: name for name, dtype in SCALE_DTYPES.items()}
+"""Of rows that are already cast, by the dtype of their scales."""
+_SCALES = (*SCALE_DTYPES.values(), torch.int32)
 
 
 @dataclass(slots=True)
@@ -45,6 +49,7 @@ class DispatchArgs:
     scale_dtype: torch.dtype | str = torch.float32
     round_scale: bool = False
     grad_proxy: Tensor | None = None
+    global_scale: Tensor | float | None = None
 
 
 class Validator:
@@ -101,8 +106,9 @@ class Validator:
     ) -> tuple[Tensor, Tensor | None, Tensor | None, Slots, Tensor | None]:
         """Gives the rows, ids, weights and slots, and the tensor that takes the rows' gradient."""
         require_eager()
-        args.x = self._plain("x", args.x, self._dtypes if args.scales is None else _FP8)
-        tokens = self._tokens(args.x, low_latency)
+        format = None if args.scales is None else _format_of(args.scales)
+        args.x = self._plain("x", args.x, (ROW_DTYPES[format],) if format else self._dtypes)
+        tokens = self._tokens(args.x, format, low_latency)
         if route is None:
             ids, slots = self._routing(args.topk_ids, args.routing_map, tokens)
         elif tokens == route.routing.tokens:
@@ -157,6 +163,24 @@ class Validator:
             raise _wrong_shape(name, tensor, str(list(shape)))
         return tensor
 
+    def global_scale(self, value: Any) -> Tensor:
+        """As one float32 on the device. The backend checks a tensor's value, without a wait."""
+        if isinstance(value, Tensor):
+            value = self._plain("global_scale", value, (torch.float32,))
+            if value.numel() != 1:
+                raise _wrong_shape("global_scale", value, "[], one for all rows")
+            return value
+        if (
+            isinstance(value, bool)
+            or not isinstance(value, Real)
+            or not is_global_scale(float(value))
+        ):
+            raise InputError(
+                f"global_scale={value!r} must be a positive, normal float32: "
+                "give amax / (6 * 448), with the amax of all ranks' rows"
+            )
+        return torch.full((), float(value), dtype=torch.float32, device=self._device)
+
     def row_values(self, name: str, values: Any, shape: tuple[int, ...]) -> Tensor:
         return as_float32(self.exact(name, values, shape, _FLOATS))
 
@@ -170,11 +194,12 @@ class Validator:
             return tokens
         return max_rows
 
-    def _tokens(self, x: Tensor, low_latency: bool) -> int:
+    def _tokens(self, x: Tensor, format: Format | None, low_latency: bool) -> int:
         """Checks the shape of a dispatch's rows, and counts them."""
         shape, size = self._shape, x.shape
-        if len(size) != 2 or size[1] != shape.hidden:
-            raise _wrong_shape("x", x, f"[tokens, {shape.hidden}], as hidden={shape.hidden}")
+        width = WireFormat.of(shape, format=format).items if format else shape.hidden
+        if len(size) != 2 or size[1] != width:
+            raise _wrong_shape("x", x, f"[tokens, {width}], as hidden={shape.hidden}")
         capacity = self.most_tokens[low_latency]
         if size[0] > capacity:
             limit = "decode_tokens" if low_latency else "max_tokens"
@@ -186,9 +211,13 @@ class Validator:
 
     def _scales(self, scales: Any, tokens: int) -> Tensor:
         scales = self._plain("scales", scales, _SCALES)
-        size, groups = scales.shape, self._shape.scale_groups
-        if len(size) != 2 or size[0] != tokens or not 1 <= size[1] <= groups:
-            raise _wrong_shape("scales", scales, f"[{tokens}, 1 to {groups}]")
+        size, format = scales.shape, _format_of(scales)
+        blocks = block_count(self._shape, format)
+        if format != "fp8" and size != (tokens, blocks):
+            wanted = f"[{tokens}, {blocks}]: row-major, with one for each {BLOCKS[format]} values"
+            raise _wrong_shape("scales", scales, wanted)
+        if len(size) != 2 or size[0] != tokens or not 1 <= size[1] <= blocks:
+            raise _wrong_shape("scales", scales, f"[{tokens}, 1 to {blocks}]")
         return scales
 
     def _routing(self, ids: Any, routing_map: Any, tokens: int) -> tuple[Tensor, Slots]:
@@ -237,8 +266,11 @@ class Validator:
         if not isinstance(value, Tensor):
             raise InputError(f"{name} must be a tensor, not a {type(value).__name__}")
         if value.dtype not in dtypes:
-            if name == "x" and value.dtype in _FP8:
-                raise InputError("x is already FP8: give its scales=")
+            if name == "x" and value.dtype in ROW_DTYPES.values():
+                raise InputError(
+                    "x is already FP8 or FP4: give its scales=, as float32 or int32 for FP8, "
+                    "float8_e8m0fnu for MXFP8, and float8_e4m3fn for NVFP4"
+                )
             wanted = " or ".join(map(str, dtypes))
             raise InputError(f"{name} has dtype {value.dtype}: convert it to {wanted}")
         if value.device != self._device:
@@ -272,18 +304,40 @@ def check_repeat(args: DispatchArgs, route: RouteRecord) -> None:
 
 def fp8_of(args: DispatchArgs) -> Fp8 | None:
     """How the rows are cast and their scales come out, or None if they stay in the dtype."""
-    if args.scales is None and args.quantize is None:
+    format = _one_of("quantize", args.quantize, (None, *BLOCKS))
+    if (cast := format is not None) and args.scales is not None:
+        raise InputError("quantize= casts rows and scales= sends rows already cast: give one")
+    if args.scales is not None:
+        format = _format_of(args.scales)
+    if args.global_scale is not None and format != "nvfp4":
+        raise InputError("global_scale= belongs to NVFP4: leave it out, or give quantize='nvfp4'")
+    if format is None:
         return None
-    cast = _one_of("quantize", args.quantize, (None, "fp8")) is not None
+    if format != "fp8":
+        return _block_format_of(args, format, cast)
     layout = _one_of("scale_layout", args.scale_layout, ("row_major", "column_major"))
     packed = _one_of("scale_dtype", args.scale_dtype, (torch.float32, "ue8m0")) == "ue8m0"
     _one_of("round_scale", args.round_scale, (False, True))
-    if args.scales is None:
-        return Fp8(True, packed or bool(args.round_scale), packed, layout == "column_major")
     if cast:
-        raise InputError("quantize= casts rows and scales= sends rows already cast: give one")
+        return Fp8(True, packed or bool(args.round_scale), packed, layout == "column_major")
     packed = packed and getattr(args.scales, "dtype", None) is not torch.int32
     return Fp8(False, False, packed, layout == "column_major")
+
+
+def _block_format_of(args: DispatchArgs, format: Format, cast: bool) -> Fp8:
+    layout = _one_of("scale_layout", args.scale_layout, ("row_major", "swizzled"))
+    if args.scale_dtype is not torch.float32 or args.round_scale is not False:
+        raise InputError(f"{format} fixes its own scales: leave out scale_dtype and round_scale")
+    if cast and format == "nvfp4" and args.global_scale is None:
+        raise InputError(
+            "quantize='nvfp4' needs a global_scale=: give amax / (6 * 448), "
+            "with the amax of all ranks' rows"
+        )
+    return Fp8(cast, False, False, False, format, layout == "swizzled")
+
+
+def _format_of(scales: object) -> Format:
+    return _FORMATS.get(getattr(scales, "dtype", None), "fp8")
 
 
 def as_rows(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from hybrid_ep.plan.shape import Shape
 from hybrid_ep.plan.stages import Stage
 from hybrid_ep.plan.tuning import Tuning
 from hybrid_ep.plan.warps import LOW_LATENCY_SUMMING, MOVING, SUMMING, Geometry, WarpMap
-from hybrid_ep.plan.wire import WireFormat
+from hybrid_ep.plan.wire import Format, WireFormat
 from hybrid_ep.plan.workspace import Workspace
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "SCALE_GROUP",
     "SUMMING",
     "Cluster",
+    "Format",
     "Geometry",
     "Placement",
     "Plan",

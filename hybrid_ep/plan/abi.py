@@ -15,6 +15,9 @@ MAX_NODE_SIZE = 256
 MAX_TOP_K = 64
 SCALE_GROUP = 128
 """Channels that share one FP8 scale. A row's last group may be shorter."""
+MXFP8_BLOCK, NVFP4_BLOCK = 32, 16
+SWIZZLE_ROWS = 128
+"""Swizzled scales lie in tiles of this many rows and four columns."""
 ROLE_BITS, WARP_BITS, CHANNEL_SHIFT = 4, 5, 16
 """A word of a warp map holds the role, the group's first warp, the worker and the channel."""
 PERMUTE_THREADS = 256
@@ -24,6 +27,9 @@ CONSTANTS = (
     "MAX_NODE_SIZE",
     "MAX_TOP_K",
     "SCALE_GROUP",
+    "MXFP8_BLOCK",
+    "NVFP4_BLOCK",
+    "SWIZZLE_ROWS",
     "ROLE_BITS",
     "WARP_BITS",
     "CHANNEL_SHIFT",
@@ -50,11 +56,13 @@ class Layout(IntEnum):
 
 
 class Fp8Flag(IntEnum):
-    """What a dispatch does to FP8 rows and their scales, as bits."""
+    """What a dispatch does to quantized rows and their scales, as bits."""
 
     CAST = 1
     ROUND_SCALE = 2
     PACK_SCALES = 4
+    NVFP4 = 8
+    SWIZZLE = 16
 
 
 class SkipReason(IntEnum):
@@ -64,6 +72,7 @@ class SkipReason(IntEnum):
     BAD_ID = -2
     OVERFLOWED = -3
     STALE = -4
+    BAD_SCALE = -5
 
 
 class Role(IntEnum):
@@ -112,7 +121,7 @@ SCOPED_ENUMS = {Role: "int", Step: "u64", Fault: "u64"}
 NOTIFY, COUNT, MOVE, WEIGH, SUM_SLOTS = map(int, Phase)
 WHOLE_CALL = NOTIFY | MOVE
 LAYOUTS = {layout.name.lower(): int(layout) for layout in Layout}
-CAST, ROUND_SCALE, PACK_SCALES = map(int, Fp8Flag)
+CAST, ROUND_SCALE, PACK_SCALES, NVFP4, SWIZZLE = map(int, Fp8Flag)
 REFUSED = SkipReason.REFUSED % 2**64
 
 
@@ -385,6 +394,7 @@ class KernelArgs:
 
     fp8: int = c("int", "`Fp8Flag`s.")
     scale_words: int = c("int")
+    global_scale: int = c("const float*")
     scales: int = c("const u32*")
     scale_row_stride: int = c("i64")
     scale_column_stride: int = c("i64")

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from hybrid_ep.plan.abi import SCALE_GROUP
-
 ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 
 
@@ -24,7 +22,3 @@ class Shape:
     @property
     def row_bytes(self) -> int:
         return self.hidden * self.item_bytes
-
-    @property
-    def scale_groups(self) -> int:
-        return -(-self.hidden // SCALE_GROUP)

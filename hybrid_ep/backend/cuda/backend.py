@@ -58,7 +58,7 @@ class CudaBackend(Maskable):
 
     def dispatch(self, call: DispatchCall) -> Transfer[Delivery]:
         run = CudaDispatch(self._context, self._runtime, self._gpu, call).run
-        tensors = (call.x, call.ids, call.routing, call.weights, call.scales)
+        tensors = (call.x, call.ids, call.routing, call.weights, call.scales, call.global_scale)
         turn = call.turn
         got = run(turn.signature, turn.lane, turn.started, call.spec, *tensors, False, False)
         return Transfer(Delivery(*got[:4]), got[4])

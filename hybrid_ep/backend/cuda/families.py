@@ -1,6 +1,7 @@
 """The kernel families, and what each is compiled for.
 
-Shapes are arguments, not template parameters, so one build serves all but unaligned rows.
+Shapes are arguments, not template parameters, so one build serves all but unaligned rows. A
+feature that would slow the other calls is a variant: a build of its own, made on first use.
 """
 
 from hybrid_ep.backend.cuda.link_model import link_share
@@ -15,10 +16,16 @@ _SOURCES = {
     "low_latency_combine": "low_latency/combine",
 }
 
+Variant = tuple[str, ...]
+"""The macros that a build sets, of those below. The plain one sets none."""
+BLOCK_SCALED = "HEP_BLOCK_SCALED"
+"""Dispatches MXFP8 and NVFP4."""
+_FEATURES = (BLOCK_SCALED,)
 
-def is_unaligned(plan: Plan) -> bool:
-    """Whether some form of a row, FP8 too, is no multiple of the 16 bytes that TMA needs."""
-    return plan.shape.hidden % 16 != 0
+
+def is_unaligned(plan: Plan, variant: Variant = ()) -> bool:
+    """Whether some form of a row, cast too, is no multiple of the 16 bytes that TMA needs."""
+    return plan.shape.hidden % (32 if BLOCK_SCALED in variant else 16) != 0
 
 
 def geometry(family: str) -> Geometry:
@@ -34,11 +41,11 @@ def families(plan: Plan) -> tuple[str, ...]:
     return (*normal, "low_latency_dispatch", "low_latency_combine") if plan.decode else normal
 
 
-def kernel_spec(plan: Plan, family: str, arch: str) -> KernelSpec:
+def kernel_spec(plan: Plan, family: str, arch: str, variant: Variant = ()) -> KernelSpec:
     """All but the transport's part."""
     defines = {
         "HEP_ITEM": plan.shape.dtype,
-        "HEP_UNALIGNED": int(is_unaligned(plan)),
+        "HEP_UNALIGNED": int(is_unaligned(plan, variant)),
         "HEP_MASKING": int(plan.cluster.maskable),
         "HEP_LINK_MODEL": int(link_share() is not None),
         "HEP_WORKERS": geometry(family).workers,
@@ -46,6 +53,7 @@ def kernel_spec(plan: Plan, family: str, arch: str) -> KernelSpec:
         "HEP_BYPASS_SCOPE": plan.tuning.bypass_scope,
         "HEP_NVLINK_SCOPE": plan.tuning.nvlink_scope,
         "HEP_RAIL_SCOPE": plan.tuning.rail_scope,
+        **{feature: int(feature in variant) for feature in _FEATURES},
     }
     pairs = tuple((name, str(value)) for name, value in defines.items())
     # Launch bounds do not reach functions that are compiled apart, as they are for a device link.

@@ -5,7 +5,7 @@ from itertools import count
 from typing import NamedTuple
 
 from hybrid_ep.allocator import HostWords
-from hybrid_ep.backend.fault.skips import skipped, stale_handle
+from hybrid_ep.backend.fault.skips import bad_global_scale, skipped, stale_handle
 from hybrid_ep.errors import CapacityError, Error, InputError
 from hybrid_ep.jit import wait_word
 from hybrid_ep.plan import abi
@@ -92,6 +92,8 @@ class HostReport:
             )
         if signatures[self._rank] == SkipReason.STALE:
             return stale_handle()
+        if signatures[self._rank] == SkipReason.BAD_SCALE:
+            return bad_global_scale()
         if signatures[self._rank] == SkipReason.OVERFLOWED:
             return CapacityError(
                 f"a call was skipped: its handle's dispatch had no room on rank {self._rank} for "

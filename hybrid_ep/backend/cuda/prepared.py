@@ -2,8 +2,9 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from hybrid_ep.backend.cuda.families import is_unaligned
+from hybrid_ep.backend.cuda.families import BLOCK_SCALED, Variant, is_unaligned
 from hybrid_ep.backend.cuda.gpu import Gpu
 from hybrid_ep.backend.cuda.queues import AT, LaunchQueue
 from hybrid_ep.backend.cuda.routes import Route
@@ -19,6 +20,7 @@ from hybrid_ep.backend.interface import (
     Routing,
 )
 from hybrid_ep.backend.outputs import OutputSpec
+from hybrid_ep.jit import Launcher
 from hybrid_ep.plan import MOVING, WireFormat, abi
 from hybrid_ep.plan.abi import KernelArgs
 from hybrid_ep.runtime.torch_compat import Empty, alias
@@ -29,10 +31,12 @@ _UNBOUNDED = 2**31 - 1
 class _CudaCall:
     """`_template` is a `KernelArgs` as a list, still without tensors, counts and a turn."""
 
-    def __init__(self, context: Context, runtime: Runtime, gpu: Gpu, args: KernelArgs) -> None:
+    def __init__(
+        self, context: Context, runtime: Runtime, gpu: Gpu, args: KernelArgs, variant: Variant = ()
+    ) -> None:
         self._runtime, self._gpu = runtime, gpu
         self._report, self._queues = runtime.report, runtime.queues
-        self._alignment = 1 if is_unaligned(context.plan) else 16
+        self._alignment = 1 if is_unaligned(context.plan, variant) else 16
         self._template: list[int] = list(abi.words_of(args))
 
     def _aligned(self, rows: Tensor, args: list[int]) -> Tensor:
@@ -62,8 +66,11 @@ class CudaDispatch(_CudaCall):
             args.routes, args.align, args.drop = True, spec.align, spec.drop
         if fp8 is not None:
             args.fp8 = fp8.cast * abi.CAST | fp8.round_scale * abi.ROUND_SCALE
-            args.fp8 |= output_spec.packs_scales * abi.PACK_SCALES
-        super().__init__(context, runtime, gpu, args)
+            args.fp8 |= output_spec.packs_scales * abi.PACK_SCALES | fp8.swizzled * abi.SWIZZLE
+            args.fp8 |= (fp8.format == "nvfp4") * abi.NVFP4
+        variant = () if fp8 is None or fp8.format == "fp8" else (BLOCK_SCALED,)
+        super().__init__(context, runtime, gpu, args, variant)
+        self._kernels = runtime.launchers("dispatch", variant, call.turn.lane)
         self._buffers, self._is_fp8 = runtime.buffers.by_address["dispatch"], fp8 is not None
         self._item_bytes = 0 if call.x is None else call.x.itemsize
         self._experts = experts = output_spec.experts
@@ -85,10 +92,12 @@ class CudaDispatch(_CudaCall):
         routing: Routing | None,
         weights: Tensor | None,
         scales: Tensor | None,
+        global_scale: Tensor | None,
         tables: bool,
         zero_unused: bool,
     ) -> DispatchResult:
         gpu, queue, args, buffer = self._gpu, self._queues[lane], self._template.copy(), None
+        kernel = self._kernels[lane]
         args[AT.signature] ^= signature
         args[AT.call_id], args[AT.zero_unused] = next(self._report.call_ids), zero_unused
         try:
@@ -106,8 +115,11 @@ class CudaDispatch(_CudaCall):
             if weights is not None:
                 args[AT.weights] = weights.data_ptr()
             if scales is not None:
+                scales = _as_words(scales) if scales.itemsize == 1 else scales
                 args[AT.scales] = scales.data_ptr()
                 args[AT.scale_row_stride], args[AT.scale_column_stride] = scales.stride()
+            if global_scale is not None:
+                args[AT.global_scale] = global_scale.data_ptr()
             if self._report.aborted:
                 raise self._runtime.failure()
             caller, empty = gpu.current(), gpu.allocator()
@@ -125,7 +137,7 @@ class CudaDispatch(_CudaCall):
                 tokens, args[AT.ids], args[AT.id_bytes] = ids.shape[0], ids.data_ptr(), ids.itemsize
             args[AT.tokens], args[AT.run_tokens] = tokens, -(-tokens // queue.channels)
             if routing is None and spec.max_rows is None:
-                routing, route = self._count(spec, queue, args, empty, caller)
+                routing, route = self._count(spec, kernel, queue, args, empty, caller)
             elif routing is None:
                 most = self._sizes.most_entries
                 routing, route = self._new_routing(spec, most, args, empty, caller)
@@ -135,11 +147,12 @@ class CudaDispatch(_CudaCall):
             raise
         if started:
             used: tuple[Tensor | None, ...]
-            used = (x, ids, scales, weights, route.memory, routing.topk_ids, *got[1:4])
+            used = (x, ids, scales, global_scale, weights, route.memory, routing.topk_ids)
+            used += got[1:4]
             if ids is None:
                 used = (*used, routing.counts)
-            return *got[:4], queue.start(queue.dispatch, args, buffer, used, caller)
-        queue.dispatch(queue.stream, tuple(args))
+            return *got[:4], queue.start(kernel, args, buffer, used, caller)
+        kernel(queue.stream, tuple(args))
         if buffer:
             buffer.read_on(queue.stream)
         return got
@@ -151,7 +164,13 @@ class CudaDispatch(_CudaCall):
             self._template[AT.placement] = args[AT.placement]
 
     def _count(
-        self, spec: RouteSpec, queue: LaunchQueue, args: list[int], empty: Empty, caller: int
+        self,
+        spec: RouteSpec,
+        kernel: Launcher,
+        queue: LaunchQueue,
+        args: list[int],
+        empty: Empty,
+        caller: int,
     ) -> tuple[Routing, Route]:
         """Launches the count and waits for it.
 
@@ -163,7 +182,7 @@ class CudaDispatch(_CudaCall):
             early = self._new_routing(spec, self._sizes.most_entries, args, empty, caller)
         args[AT.phases], args[AT.prestaged] = abi.NOTIFY | abi.COUNT, MOVING.workers
         args[AT.rows] = args[AT.slab_rows] = _UNBOUNDED
-        queue.dispatch(queue.stream, tuple(args))
+        kernel(queue.stream, tuple(args))
 
         rows, entries, by_expert = self._runtime.counts(args[AT.call_id], self._experts)
         args[AT.phases], args[AT.routes] = abi.MOVE, early is None
@@ -238,7 +257,7 @@ class CudaDispatch(_CudaCall):
         elif args[AT.route]:
             # The count has promised this rank's rows. It sends them, and takes none.
             args[AT.rows] = args[AT.out] = args[AT.scales_out] = args[AT.topk_ids] = 0
-            runtime.normal.dispatch(runtime.normal.stream, tuple(args))
+            self._kernels[None](runtime.normal.stream, tuple(args))
             runtime.synchronize()  # The caller will free the inputs.
 
 
@@ -356,7 +375,16 @@ class _LazyRouting(Routing):
 
 
 def _copy(rows: Tensor) -> Tensor:
-    return rows.detach().clone(memory_format=torch.contiguous_format)
+    rows = rows.detach().view(torch.uint8) if rows.itemsize == 1 else rows.detach()
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
+def _as_words(scales: Tensor) -> Tensor:
+    """Scales of a byte each as int32, with zeros after a row's last. A view, where that can be."""
+    scales, padding = scales.detach().view(torch.uint8), -scales.shape[1] % 4
+    if padding or scales.stride(1) != 1 or (scales.data_ptr() | scales.stride(0)) % 4:
+        scales = _copy(pad(scales, (0, padding)))
+    return scales.view(torch.int32)
 
 
 def _copy_when_finished(sums: Tensor, out: Tensor, finish: Finish | None) -> Finish | None:

@@ -27,7 +27,7 @@ class LaunchQueue:
         forks: bool,
     ) -> None:
         self.dispatch, self.combine = kernels
-        self.sizes = RouteSizes(comm, channels)
+        self.comm, self.sizes = comm, RouteSizes(comm, channels)
         self.channels, self.normal = channels, normal
         self.stream = gpu.current()
         self._gpu, self._forks = gpu, forks

@@ -8,6 +8,7 @@ import torch
 from hybrid_ep.backend.cuda import families as families_module
 from hybrid_ep.backend.cuda.buffers import ZeroCopyBuffers
 from hybrid_ep.backend.cuda.dev_comm import DevComms
+from hybrid_ep.backend.cuda.families import Variant
 from hybrid_ep.backend.cuda.faults import STEPS, Counts, HostReport
 from hybrid_ep.backend.cuda.gpu import Gpu
 from hybrid_ep.backend.cuda.placements import Placements
@@ -16,7 +17,7 @@ from hybrid_ep.backend.cuda.transport.base import Transport
 from hybrid_ep.backend.fault.blame import ProgressMonitor
 from hybrid_ep.backend.interface import Context
 from hybrid_ep.errors import ConfigError, Error, PeerError
-from hybrid_ep.jit import Module
+from hybrid_ep.jit import Launcher, Module
 from hybrid_ep.plan import Cluster, WarpMap, abi
 
 _HOST_GRACE = 5.0
@@ -25,6 +26,9 @@ _HOST_GRACE = 5.0
 _EPOCH_GAP = 16
 """Well past the one call by which a masked rank can be ahead of the others."""
 
+Launchers = dict[int | None, Launcher]
+"""A kernel's, by a turn's lane."""
+
 
 class Runtime:
     def __init__(self, context: Context, gpu: Gpu, transport_type: type[Transport]) -> None:
@@ -32,6 +36,7 @@ class Runtime:
         self._broken: PeerError | None = None
         self._healthy = False
         self.placements = Placements(gpu)
+        self._variants: dict[tuple[str, Variant], Launchers] = {}
         with ExitStack() as self._resources:
             self._open(transport_type)
             self._resources = self._resources.pop_all()
@@ -43,7 +48,7 @@ class Runtime:
         on_close(lambda: transport.close(self._healthy))
         # Kernels that are built for rails expect a warp map and rings that one node does not have.
         rails = len(plan.cluster.nodes) > 1
-        linked = transport if rails else Transport(context)
+        self._linked = linked = transport if rails else Transport(context)
         modules = self._load(linked)
         self.region = transport.allocate(plan.memory.nbytes)
         on_close(lambda: self.region.close(self._healthy))
@@ -94,18 +99,43 @@ class Runtime:
         plan = self._context.plan
         prefix, blocks = ("", plan.sms) if normal else ("low_latency_", plan.tuning.decode_sms)
         kernels = [
-            modules[family].launcher(
-                family,
-                blocks,
-                32 * families_module.geometry(family).warps,
-                abi.SHARED_BYTES,
-                astuple(comm),
-            )
+            _launcher(modules[family], family, blocks, comm)
             for family in (f"{prefix}dispatch", f"{prefix}combine")
         ]
         # A started call beside a low-latency one could get only some of its SMs, and both hang.
         forks = normal and plan.sms + plan.tuning.decode_sms * bool(plan.decode) <= self._gpu.sms
         return LaunchQueue(self._gpu, kernels, comm, blocks, normal, forks)
+
+    def launchers(self, call: str, variant: Variant, lane: int | None) -> Launchers:
+        """Those of "dispatch" or "combine", for the protocol of `lane`.
+
+        A variant is built on first use, which is local. If that fails, this rank refuses its turn.
+        """
+        queues = {
+            key: queue for key, queue in self.queues.items() if queue.normal == (lane is None)
+        }
+        if not variant:
+            return {key: getattr(queue, call) for key, queue in queues.items()}
+        family = call if lane is None else f"low_latency_{call}"
+        if (family, variant) not in self._variants:
+            try:
+                module = self._load_variant(family, variant)
+            except Error:
+                self.send_refusal(lane, next(self.report.call_ids))
+                raise
+            self._variants[family, variant] = {
+                key: _launcher(module, family, queue.channels, queue.comm)
+                for key, queue in queues.items()
+            }
+        return self._variants[family, variant]
+
+    def _load_variant(self, family: str, variant: Variant) -> Module:
+        spec = families_module.kernel_spec(self._context.plan, family, self._gpu.arch, variant)
+        (module,) = self._gpu.load([self._linked.specialise(spec)])
+        self._resources.callback(module.unload)
+        self._linked.attach(module)
+        self._resources.callback(self._linked.detach, module)
+        return module
 
     def send_refusal(self, lane: int | None, call_id: int) -> None:
         if not self.report.aborted:
@@ -187,3 +217,8 @@ class Runtime:
         """Read from the device, which alone knows of graph replays and of a stalled stream."""
         epochs = self._gpu.read_now(self.comms.epochs)[:, 0].tolist()
         return sum((epoch - self._first_epoch) % 2**64 for epoch in epochs)
+
+
+def _launcher(module: Module, family: str, blocks: int, comm: abi.DevComm) -> Launcher:
+    threads = 32 * families_module.geometry(family).warps
+    return module.launcher(family, blocks, threads, abi.SHARED_BYTES, astuple(comm))

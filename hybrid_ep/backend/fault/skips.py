@@ -10,6 +10,7 @@ _CAUSES: dict[int, str] = {
     SkipReason.BAD_ID: "named an expert that does not exist",
     SkipReason.OVERFLOWED: "had no room for the rows of this handle",
     SkipReason.STALE: "used a handle that is older than the mask",
+    SkipReason.BAD_SCALE: "gave a global_scale that is not positive",
 }
 
 
@@ -26,8 +27,15 @@ def skipped(call: int, signatures: dict[int, int]) -> PeerError:
     ranks = [rank for rank, signature in signatures.items() if signature != common]
     return PeerError(
         f"{where}: ranks {ranks} made another call than the rest. All ranks must make "
-        "the same calls in the same order, with the same options and handles",
+        "the same calls in the same order, with the same options, handles and global_scale",
         ranks,
+    )
+
+
+def bad_global_scale() -> InputError:
+    return InputError(
+        "a dispatch was skipped: its global_scale is zero, negative, denormal or not finite. "
+        "Give amax / (6 * 448), with the amax of all ranks' rows clamped above zero"
     )
 
 

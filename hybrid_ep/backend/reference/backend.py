@@ -9,7 +9,7 @@ import torch
 
 from hybrid_ep.backend.fault.blame import ProgressMonitor
 from hybrid_ep.backend.fault.masking import Maskable
-from hybrid_ep.backend.fault.skips import SkipReason, stale_handle
+from hybrid_ep.backend.fault.skips import SkipReason, bad_global_scale, stale_handle
 from hybrid_ep.backend.interface import (
     BufferKind,
     CombineCall,
@@ -29,6 +29,7 @@ from hybrid_ep.backend.reference.layout import RowPermutation
 from hybrid_ep.backend.reference.link import AllToAll, ExchangeFailed
 from hybrid_ep.backend.reference.payload import Payload
 from hybrid_ep.backend.reference.router import ReferenceRoute, Router
+from hybrid_ep.backend.scales import is_global_scale
 from hybrid_ep.errors import CapacityError, Error, InputError, PeerError
 from hybrid_ep.plan import Cluster
 
@@ -182,9 +183,10 @@ class TorchBackend(Maskable):
     def _dispatch_new(self, call: DispatchCall) -> tuple[Delivery, Error | None]:
         assert call.ids is not None
         ids = call.ids.long()
-        fault: Error | None = self._bad_id(ids)
+        signature, fault = _signature_of(call.turn, call.global_scale)
+        if bad_id := self._bad_id(ids):
+            signature, fault = SkipReason.BAD_ID, bad_id
         router = Router(self._cluster, self._rank, call.spec, ids if fault is None else ids[:0])
-        signature = call.turn.signature if fault is None else SkipReason.BAD_ID
         objection, received = self._handshake.take(signature, router.counts())
         fault = fault or objection
         payload, hops = self._payload(call), []
@@ -213,7 +215,7 @@ class TorchBackend(Maskable):
         self, call: DispatchCall, routing: Routing
     ) -> tuple[Delivery, Error | None]:
         route = _route_of(routing)
-        fault = self._agree_on(call.turn, routing)
+        fault = self._agree_on(call.turn, routing, call.global_scale)
         payload = self._payload(call)
         if fault is None and route.hops:
             for hop in route.hops:
@@ -278,16 +280,18 @@ class TorchBackend(Maskable):
             values = call.values.new_zeros((tokens, self._shape.top_k))
         return Combined(out, values)
 
-    def _agree_on(self, turn: Turn, routing: Routing) -> Error | None:
+    def _agree_on(
+        self, turn: Turn, routing: Routing, global_scale: torch.Tensor | None = None
+    ) -> Error | None:
         """Opens a call along `routing`, and gives the reason if it is skipped."""
         if _route_of(routing).generation != self._generation:
             self._handshake.take(SkipReason.STALE)
             return stale_handle()
-        overflow = self._overflow(routing)
-        objection, _ = self._handshake.take(
-            turn.signature if overflow is None else SkipReason.OVERFLOWED
-        )
-        return overflow or objection
+        signature, fault = _signature_of(turn, global_scale)
+        if overflow := self._overflow(routing):
+            signature, fault = SkipReason.OVERFLOWED, overflow
+        objection, _ = self._handshake.take(signature)
+        return fault or objection
 
     def _bad_id(self, ids: torch.Tensor) -> InputError | None:
         experts = self._shape.num_experts
@@ -320,6 +324,15 @@ class TorchBackend(Maskable):
         experts = spec.placement.experts[self._rank]
         for expert, rows in zip(experts, permutation.demand, strict=True):
             self._expert_rows[expert] += rows
+
+
+def _signature_of(turn: Turn, global_scale: torch.Tensor | None) -> tuple[int, Error | None]:
+    """It covers the global scale. A bad one gives a `SkipReason`, and this rank's error."""
+    if global_scale is None:
+        return turn.signature, None
+    if not is_global_scale(global_scale.item()):
+        return SkipReason.BAD_SCALE, bad_global_scale()
+    return turn.signature ^ int(global_scale.view(torch.int32)), None
 
 
 def _route_of(routing: Routing) -> ReferenceRoute:

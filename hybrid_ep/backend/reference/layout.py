@@ -104,8 +104,6 @@ class RowPermutation:
     def spread(self, arrived: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         """Fills `out` from one row of each arrival. Unused rows are not even touched."""
         rows = out.view(self.rows, arrived.shape[1])
-        if arrived.element_size() == 1:  # FP8 tensors lack most indexing operations.
-            rows, arrived = rows.view(torch.uint8), arrived.view(torch.uint8)
         if self._layout == "batched":
             rows.index_copy_(0, self._targets, arrived.index_select(0, self._sources))
         else:

@@ -4,8 +4,9 @@ import torch
 
 from hybrid_ep.backend.interface import Delivery, DispatchCall, Routing
 from hybrid_ep.backend.outputs import OutputSpec
-from hybrid_ep.backend.reference import fp8
+from hybrid_ep.backend.reference import block_formats, fp8
 from hybrid_ep.backend.reference.layout import RowPermutation
+from hybrid_ep.backend.scales import swizzle
 from hybrid_ep.runtime.torch_compat import empty_on
 
 ALIGNMENT = 16
@@ -18,7 +19,13 @@ class Payload:
         self._output_spec = output_spec
         x, scales = call.x, call.scales
         if x is not None and call.fp8 is not None and call.fp8.cast:
-            x, scales = fp8.cast(x, output_spec.wire, call.fp8.round_scale)
+            if call.fp8.format == "nvfp4":
+                assert call.global_scale is not None
+                x, scales = block_formats.to_nvfp4(x, call.global_scale)
+            elif call.fp8.format == "mxfp8":
+                x, scales = block_formats.to_mxfp8(x)
+            else:
+                x, scales = fp8.cast(x, output_spec.wire, call.fp8.round_scale)
         if scales is not None and output_spec.packs_scales:
             scales = fp8.pack(scales)
         ids = origins = None
@@ -27,7 +34,7 @@ class Payload:
             origins = ids.new_full((len(ids), 2), rank)
             origins[:, 1] = torch.arange(len(ids), device=ids.device)
         given = {"x": x, "ids": ids, "origins": origins, "weights": call.weights, "scales": scales}
-        fields = {name: field for name, field in given.items() if field is not None}
+        fields = {name: _bytes(field) for name, field in given.items() if field is not None}
         self._columns: dict[str, tuple[slice, torch.dtype]] = {}
         width = 0
         for name, field in fields.items():
@@ -62,11 +69,13 @@ class Payload:
         empty = empty_on(self.table.device)
         x = scales = weights = None
         if outputs.x is not None:
-            x = permutation.spread(self._field("x"), empty(*outputs.x))
+            x = empty(*outputs.x)
+            permutation.spread(self._field("x"), _bytes(x))
         if outputs.scales is not None:
-            scales = outputs.new_scales(empty)
-            dense = scales if scales.is_contiguous() else scales.new_empty(scales.shape)
-            scales.copy_(permutation.spread(self._field("scales"), dense))
+            assert x is not None
+            scales, arrived = outputs.new_scales(empty), self._field("scales")
+            dense = permutation.spread(arrived, arrived.new_empty(*x.shape[:-1], arrived.shape[1]))
+            _bytes(scales).copy_(swizzle(dense) if self._output_spec.swizzled else dense)
         if outputs.weights is not None:
             weights = permutation.spread_cells(self._field("weights"), empty(*outputs.weights))
         return Delivery(routing, x, scales, weights)
@@ -74,3 +83,8 @@ class Payload:
     def _field(self, name: str) -> torch.Tensor:
         columns, dtype = self._columns[name]
         return self.table[:, columns].view(dtype)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The one-byte floats lack most operators."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

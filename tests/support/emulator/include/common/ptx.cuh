@@ -148,4 +148,29 @@ inline float unpack_f16(u16 half) {
   return half & 0x8000 ? -magnitude : magnitude;
 }
 
+inline u32 e4m3_to_f16(u32 code) {
+  if ((code & 0x7f) == 0x7f) return 0x7fff;
+  return to_f16(unpack_f16((code & 0x80) << 8 | (code & 0x7f) << 7) * 256);
+}
+
+inline u32 widen_e4m3(u16 pair) { return e4m3_to_f16(pair & 0xff) | e4m3_to_f16(pair >> 8) << 16; }
+
+// ---- Arithmetic
+
+inline float ramp(float value, float slope, float start) {
+  const float sum = fmaf(value, slope, start);
+  return sum > 1 ? 1 : sum > 0 ? sum : 0;
+}
+
+// Magnitudes compare as integers, and a NaN's is the largest.
+inline u32 larger_under(u32 mask, u32 a, u32 b) { return max(a & mask, b & mask); }
+
+inline u32 larger_f32(u32 a, u32 b) { return larger_under(0x7fffffff, a, b) | (a ^ b) >> 31 << 31; }
+
+inline u32 larger_f16(u32 a, u32 b) {
+  return larger_under(0x7fff, a, b) | larger_under(0x7fff0000, a, b) | ((a ^ b) & 0x80008000);
+}
+
+inline u32 larger_bf16(u32 a, u32 b) { return larger_f16(a, b); }
+
 }  // namespace hep::ptx
