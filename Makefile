@@ -14,6 +14,8 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(PIP) --config-settings editable_mode=compat --editable
 # The tests import only its two communication modules, which need none of its other packages.
 TORCHTITAN := torchtitan==0.4.0 torch_remat==0.2.2
+# The reference for MXFP8 and NVFP4. The tests use only its casts, which are pure Python.
+TORCHAO := torchao==0.18.0
 # The drop-in's tests read a few files from each of these wheels, and install none.
 WHEELS := vllm==0.36.0 sglang==1.0.1 megatron-core==0.21.0 nemo-automodel==0.7.0
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/host/*)
@@ -48,7 +50,7 @@ $(VENV)/.installed: $(VENV)/.torch $(BUILD_INPUTS)
 
 $(VENV)/.installed-test: $(VENV)/.torch $(BUILD_INPUTS)
 	$(INSTALL) '.[test]'
-	$(PIP) --no-deps $(TORCHTITAN)
+	$(PIP) --no-deps $(TORCHTITAN) $(TORCHAO)
 	$(BIN)/python -m pip download --no-deps --only-binary :all: --python-version 3.12 \
 		--platform manylinux_2_28_x86_64 --platform manylinux_2_34_x86_64 \
 		--dest build/frameworks $(WHEELS)

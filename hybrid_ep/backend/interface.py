@@ -152,6 +152,8 @@ class CombineCall:
     both ascending. Every partial sum is rounded to the dtype, whether or not it crosses a link, so
     that a token's bits do not depend on its source. The last sum adds `bias` last, and rounds once.
     On one node the forwarder's sum is the last. A low-latency call sums on ranks, then the source.
+
+    With `fp8`, the partial sums that the last sum adds are cast to MXFP8 once they are rounded.
     """
 
     turn: Turn
@@ -163,6 +165,7 @@ class CombineCall:
     out: torch.Tensor | None = None
     slot_weights: torch.Tensor | None = None
     sum_slots: bool = False
+    fp8: bool = False
 
 
 @dataclass(slots=True)
@@ -291,7 +294,7 @@ class Backend(ABC):
 
         if isinstance(call, DispatchCall):
             return partial(unprepared.run_dispatch, self, call.fp8)
-        return partial(unprepared.run_combine, self, call.sum_slots)
+        return partial(unprepared.run_combine, self, call.sum_slots, call.fp8)
 
     @abstractmethod
     def refuse(self, lane: int | None) -> None:

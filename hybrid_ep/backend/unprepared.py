@@ -107,6 +107,7 @@ def _zero_unused(got: Delivery, rows: int, swizzled: bool) -> None:
 def run_combine(
     backend: Backend,
     sum_slots: bool,
+    fp8: bool,
     signature: int,
     lane: int | None,
     started: bool,
@@ -117,7 +118,7 @@ def run_combine(
     y, *rest = _detached(*tensors)
     y = y.flatten(0, 1) if y is not None and y.dim() == 3 else y
     call = CombineCall(Turn(signature, lane, started), routing, y, *rest)  # type: ignore[arg-type]
-    call.sum_slots = sum_slots
+    call.sum_slots, call.fp8 = sum_slots, fp8
     transfer = backend.combine(call)
     return transfer.result.out, transfer.result.values, transfer.finish
 

@@ -36,6 +36,7 @@ from hybrid_ep.executor.validate import (
     as_rows,
     check_repeat,
     fp8_of,
+    one_of,
 )
 from hybrid_ep.plan import Placement
 from hybrid_ep.plan.limits import owners_of, within_limit
@@ -83,7 +84,9 @@ class Calls:
         try:
             flight_slot = sequencer.free_flight_slot() if started else None
             prepared, layout, route, x, ids, weights, slots, source = self._prepare_dispatch(args)
-            spec = layout.spec
+            spec, scale = layout.spec, args.global_scale
+            if scale is not None:
+                args.global_scale = scale = self.validator.global_scale(scale)
             if route is None and spec.max_rows is None and sequencer.capturing():
                 raise InputError(
                     "a dispatch of exact size waits on the host, which a CUDA graph cannot "
@@ -94,7 +97,7 @@ class Calls:
                 x = self._buffers.accept("x", x, lease, None)
         except Exception:
             self._buffers.spare(args.x, None)
-            self._refuse(args.handle, _is_set(args.low_latency), started)
+            self.refuse(args.handle, _is_set(args.low_latency), started)
             raise
 
         number = sequencer.count
@@ -111,7 +114,17 @@ class Calls:
             trains = trains or tracked or not (spec.low_latency and sequencer.capturing())
         try:
             result = sequencer.dispatch(
-                prepared, spec, route, x, ids, weights, args.scales, flight_slot, trains
+                prepared,
+                spec,
+                route,
+                x,
+                ids,
+                weights,
+                args.scales,
+                flight_slot,
+                trains,
+                True,
+                scale,
             )
         finally:
             if lease is not None:
@@ -137,6 +150,7 @@ class Calls:
         topk_weights: Tensor | None = ...,
         bias: Tensor | None = ...,
         out: Tensor | None = ...,
+        quantize: str | None = ...,
     ) -> Tensor: ...
 
     @overload
@@ -149,6 +163,7 @@ class Calls:
         topk_weights: Tensor | None = ...,
         bias: Tensor | None = ...,
         out: Tensor | None = ...,
+        quantize: str | None = ...,
     ) -> Pending[Tensor]: ...
 
     def combine(
@@ -160,14 +175,17 @@ class Calls:
         topk_weights: Tensor | None = None,
         bias: Tensor | None = None,
         out: Tensor | None = None,
+        quantize: str | None = None,
     ) -> Tensor | Pending[Tensor]:
-        sequencer, rows = self.sequencer, y
+        sequencer, rows, fp8 = self.sequencer, y, quantize is not None
         by_slot = topk_weights is not None and weights is None
         try:
             flight_slot = sequencer.free_flight_slot() if started else None
             route = self.validator.route_of(handle)
+            if fp8:
+                one_of("quantize", quantize, (None, "fp8"))
             prepared = sequencer.prepare_combine(
-                route.layout, True, weights is not None, False, topk_weights is not None
+                route.layout, True, weights is not None, False, topk_weights is not None, False, fp8
             )
             tokens, size = route.routing.tokens, route.rows_shape
             if topk_weights is None:
@@ -193,14 +211,14 @@ class Calls:
                 rows = as_rows(self._buffers.accept("y", y, lease, route))
         except Exception:
             self._buffers.spare(y, handle._route if isinstance(handle, Handle) else None)
-            if by_slot and not _carries_weights(self._protocol_of(handle, None)):
-                self._refuse(handle, None, False)  # The peers send their weights first.
-            self._refuse(handle, None, started)
+            if by_slot and not _carries_weights(self._protocol_of(handle, None), fp8):
+                self.refuse(handle, None, False)  # The peers send their weights first.
+            self.refuse(handle, None, started)
             raise
 
-        if topk_weights is not None and not _carries_weights(route.layout.spec.low_latency):
+        if topk_weights is not None and not _carries_weights(route.layout.spec.low_latency, fp8):
             weights, topk_weights = self.send_weights(route, topk_weights), None
-            prepared = sequencer.prepare_combine(route.layout, True, True, False, False)
+            prepared = sequencer.prepare_combine(route.layout, True, True, False, False, False, fp8)
         summed = copy_to = None
         anchor = None if handle._anchor is None else anchor_of(handle)
         if is_grad_enabled() and needs_grad(y, weights, bias, anchor, out):
@@ -234,7 +252,7 @@ class Calls:
             require_eager()
             values = self.validator.row_values("w", values, route.weights_shape)
         except Exception:
-            self._refuse(handle, None, False)
+            self.refuse(handle, None, False)
             raise
         _, returned, _ = self.sequencer.combine_along(route, None, values)
         assert returned is not None
@@ -293,6 +311,7 @@ class Calls:
                 args.scale_layout,
                 args.scale_dtype,
                 args.round_scale,
+                args.global_scale is None,
                 type(args.align),
                 type(max_rows),
                 weights is None,
@@ -448,7 +467,7 @@ class Calls:
                 return build(*arguments)
         return build(*arguments)
 
-    def _refuse(self, handle: object, low_latency: bool | None, started: bool) -> None:
+    def refuse(self, handle: object, low_latency: bool | None, started: bool) -> None:
         self.sequencer.refuse(self._protocol_of(handle, low_latency), started)
 
     def _protocol_of(self, handle: object, low_latency: bool | None) -> bool:
@@ -458,12 +477,13 @@ class Calls:
         return self._was_low_latency if handle is not None or low_latency is None else low_latency
 
 
-def _carries_weights(low_latency: bool) -> bool:
+def _carries_weights(low_latency: bool, fp8: bool) -> bool:
     """Whether a combine takes the sender's weights to the experts within its own turn.
 
-    That saves a launch, but leaves no tensor of them for a backward pass.
+    That saves a launch, but leaves no tensor of them for a backward pass. It also leaves the
+    source to weight single rows, which for `fp8` sums is too late.
     """
-    return low_latency and not is_grad_enabled()
+    return low_latency and not fp8 and not is_grad_enabled()
 
 
 def _is_dense(out: Tensor) -> bool:

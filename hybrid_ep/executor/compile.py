@@ -20,8 +20,9 @@ from torch import Tensor
 from torch.compiler import disable
 from torch.library import custom_op
 
-from hybrid_ep.backend import Context, Fp8
+from hybrid_ep.backend import Context
 from hybrid_ep.backend.outputs import OutputSpec, TensorSpec
+from hybrid_ep.backend.scales import ROW_DTYPES
 from hybrid_ep.errors import InputError
 from hybrid_ep.executor.autograd import (
     combine_backward,
@@ -31,7 +32,7 @@ from hybrid_ep.executor.autograd import (
 from hybrid_ep.executor.buffers import lease_of
 from hybrid_ep.executor.calls import Calls
 from hybrid_ep.executor.handle import Dispatched, Handle, RouteRecord
-from hybrid_ep.executor.validate import DispatchArgs
+from hybrid_ep.executor.validate import DispatchArgs, fp8_of
 from hybrid_ep.plan import Placement
 from hybrid_ep.runtime.torch_compat import outside_graph
 
@@ -98,12 +99,16 @@ def dispatch(calls: Calls, name: str, args: DispatchArgs) -> Dispatched:
         size = (args.x.shape[0], choices.shape[-1])
     if args.scale_dtype not in (torch.float32, "ue8m0"):
         raise InputError(f"scale_dtype={args.scale_dtype!r} must be torch.float32 or 'ue8m0'")
+    scale = args.global_scale
+    if scale is not None and not isinstance(scale, Tensor):
+        scale = torch.full((), scale, dtype=torch.float32, device=args.x.device)
     x, proxy, weights, handle_tensor, scales, counts, offsets, topk_ids, needed = _dispatch_op(
         name,
         *(args.x, args.topk_weights, args.grad_proxy, args.topk_ids, args.routing_map, args.scales),
         handle_tensor,
         *options,
         *(args.quantize, args.scale_layout, args.scale_dtype == "ue8m0", args.round_scale),
+        scale,
         torch.is_grad_enabled(),
     )
     fp8 = args.quantize is not None or args.scales is not None
@@ -129,10 +134,12 @@ def combine(
     topk_weights: Tensor | None,
     bias: Tensor | None,
     out: Tensor | None,
+    quantize: str | None = None,
 ) -> Tensor:
     if not isinstance(handle, TracedHandle):
-        return disable(calls.combine)(False, y, handle, weights, topk_weights, bias, out)
-    result = _combine_op(name, handle._tensor, y, weights, topk_weights, bias, handle._size[0])
+        return disable(calls.combine)(False, y, handle, weights, topk_weights, bias, out, quantize)
+    tensors = (y, weights, topk_weights, bias)
+    result = _combine_op(name, handle._tensor, *tensors, quantize, handle._size[0])
     return result if out is None else out.copy_(result)
 
 
@@ -162,6 +169,7 @@ def _dispatch_op(
     scale_layout: str,
     packed: bool,
     round_scale: bool,
+    global_scale: Tensor | None,
     trains: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Gives x, grad_proxy, weights, handle, scales, counts, offsets, topk_ids and rows_needed."""
@@ -184,11 +192,13 @@ def _dispatch_op(
         scale_dtype="ue8m0" if packed else torch.float32,
         round_scale=round_scale,
         grad_proxy=grad_proxy,
+        global_scale=global_scale,
     )
     with torch.no_grad():
         got = _EXECUTORS[executor].dispatch(False, args, trains)
     new_handle = _tensor_of(got.handle._route)
-    proxy = None if got.grad_proxy is None else got.grad_proxy.new_zeros(()).expand(got.x.shape)
+    if (proxy := got.grad_proxy) is not None:
+        proxy = proxy.new_zeros(()).expand(proxy.shape)
     small = (got.weights, got.scales, got.counts, got.offsets, got.topk_ids, got.handle.rows_needed)
     weights, *rest = (
         x.new_empty(0) if tensor is None else _private_copy(tensor) for tensor in small
@@ -198,16 +208,18 @@ def _dispatch_op(
 
 @_dispatch_op.register_fake
 def _dispatch_shapes(executor: str, x: Tensor, weights: Tensor | None, *rest: Any) -> Any:
-    *_, scales, _, layout, align, max_rows, overflow, low_latency, placement = rest[:-5]
-    quantize, scale_layout, packed, *_ = rest[-5:]
+    *_, scales, _, layout, align, max_rows, overflow, low_latency, placement = rest[:-6]
+    quantize, scale_layout, packed, round_scale, global_scale, _ = rest[-6:]
     calls = _EXECUTORS[executor]
     # `max_rows` stays out of the checks, so that it may be symbolic.
     options = {"layout": layout, "overflow": overflow, "low_latency": low_latency}
     align = None if align is None else int(align)
     checked = calls.validator.layout(DispatchArgs(x, align=align, placement=placement, **options))
-    layout, experts, fp8 = checked.spec.layout, checked.experts, None
-    if quantize is not None or scales is not None:
-        fp8 = Fp8(scales is None, False, packed, scale_layout == "column_major")
+    layout, experts = checked.spec.layout, checked.experts
+    form = DispatchArgs(x, scales=scales, quantize=quantize, scale_layout=scale_layout)
+    form.scale_dtype = "ue8m0" if packed else torch.float32
+    form.round_scale, form.global_scale = round_scale, global_scale
+    fp8 = fp8_of(form)
     spec = OutputSpec.of(calls.context, layout, experts, x, weights, scales, fp8)
     rows: Any = checked.spec.max_rows if max_rows is None else max_rows
     outputs = spec.outputs(rows)
@@ -218,9 +230,10 @@ def _dispatch_shapes(executor: str, x: Tensor, weights: Tensor | None, *rest: An
         )
 
     out = new(outputs.x)
+    size = (*out.shape[:-1], calls.context.plan.shape.hidden)
     return (
         out,
-        x.new_empty((), dtype=calls.context.dtype).expand(out.shape) if fp8 else new(None),
+        x.new_empty((), dtype=calls.context.dtype).expand(size) if fp8 else new(None),
         new(outputs.weights),
         torch.empty(1, dtype=torch.float32, device="cpu"),
         new(outputs.scales),
@@ -259,7 +272,7 @@ def _dispatch_backward_shapes(
 def _remember_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     ctx.executor, x, weights, proxy, _, _, scales = inputs[:7]
     ctx.precast = scales is not None
-    ctx.fp8 = output[0].dtype is torch.float8_e4m3fn
+    ctx.fp8 = output[0].dtype in ROW_DTYPES.values()
     source = proxy if ctx.precast else x
     if ctx.precast and proxy is None and x.requires_grad:
         raise InputError("x is FP8 and requires grad: give grad_proxy=, or detach x")
@@ -299,11 +312,14 @@ def _combine_op(
     weights: Tensor | None,
     topk_weights: Tensor | None,
     bias: Tensor | None,
+    quantize: str | None,
     tokens: int,
 ) -> Tensor:
     handle = Handle(_route_of(handle_tensor))
     with torch.no_grad():
-        return _EXECUTORS[executor].combine(False, y, handle, weights, topk_weights, bias)
+        return _EXECUTORS[executor].combine(
+            False, y, handle, weights, topk_weights, bias, None, quantize
+        )
 
 
 @_combine_op.register_fake
@@ -360,7 +376,7 @@ def _combine_grads(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         ctx.executor, handle_tensor, grad, y, given, ctx.by_slot, ctx.leading_shape
     )
     pair = (None, None) if y is None else (None, weights) if ctx.by_slot else (weights, None)
-    return None, None, grad_y, *pair, grad if ctx.needs_input_grad[5] else None, None
+    return None, None, grad_y, *pair, grad if ctx.needs_input_grad[5] else None, None, None
 
 
 _combine_op.register_autograd(_combine_grads, setup_context=_remember_combine)

@@ -73,6 +73,7 @@ class PreparedCombine:
 
     signature: int
     sum_slots: bool = False
+    fp8: bool = False
     run: RunCombine | None = None
     alike: Guard | None = None
     bias_alike: Guard | None = None
@@ -127,13 +128,14 @@ class Sequencer:
         values: bool,
         slot_weights: bool,
         sum_slots: bool = False,
+        fp8: bool = False,
     ) -> PreparedCombine:
-        """The flags say which tensors the call has, and the last is `CombineCall`'s."""
-        key = (_COMBINE, layout.key, rows, weights, values, slot_weights, sum_slots)
+        """The flags say which tensors the call has, and the last two are `CombineCall`'s."""
+        key = (_COMBINE, layout.key, rows, weights, values, slot_weights, sum_slots, fp8)
         prepared = self.prepared.get(key)
         if type(prepared) is PreparedCombine:
             return prepared
-        return self.remember(key, PreparedCombine(hash(key), sum_slots))
+        return self.remember(key, PreparedCombine(hash(key), sum_slots, fp8))
 
     def dispatch(
         self,
@@ -201,7 +203,7 @@ class Sequencer:
         if run is None:
             turn = Turn(signature, lane, started)
             tensors = (y, weights, values, bias, out, slot_weights)
-            call = CombineCall(turn, routing, *tensors, prepared.sum_slots)
+            call = CombineCall(turn, routing, *tensors, prepared.sum_slots, prepared.fp8)
             run = prepared.run = self._traced("hybrid_ep.combine", self.backend.prepare(call))
         fault = self.backend.fault()
         try:

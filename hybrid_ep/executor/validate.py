@@ -74,10 +74,10 @@ class Validator:
 
     def layout(self, args: DispatchArgs, placement: Placement | None = None) -> LayoutSpec:
         """That of a new routing. `placement` is the arguments', if it has been checked before."""
-        layout = _one_of("layout", "grouped" if args.layout is None else args.layout, _LAYOUTS)
+        layout = one_of("layout", "grouped" if args.layout is None else args.layout, _LAYOUTS)
         overflow = "raise" if args.overflow is None else args.overflow
-        drop = _one_of("overflow", overflow, ("raise", "drop")) == "drop"
-        low_latency = bool(_one_of("low_latency", args.low_latency or False, (False, True)))
+        drop = one_of("overflow", overflow, ("raise", "drop")) == "drop"
+        low_latency = bool(one_of("low_latency", args.low_latency or False, (False, True)))
         align = 1 if args.align is None else within_limit("align", args.align, InputError)
         max_rows = args.max_rows
         if max_rows is not None:
@@ -304,7 +304,7 @@ def check_repeat(args: DispatchArgs, route: RouteRecord) -> None:
 
 def fp8_of(args: DispatchArgs) -> Fp8 | None:
     """How the rows are cast and their scales come out, or None if they stay in the dtype."""
-    format = _one_of("quantize", args.quantize, (None, *BLOCKS))
+    format = one_of("quantize", args.quantize, (None, *BLOCKS))
     if (cast := format is not None) and args.scales is not None:
         raise InputError("quantize= casts rows and scales= sends rows already cast: give one")
     if args.scales is not None:
@@ -315,9 +315,9 @@ def fp8_of(args: DispatchArgs) -> Fp8 | None:
         return None
     if format != "fp8":
         return _block_format_of(args, format, cast)
-    layout = _one_of("scale_layout", args.scale_layout, ("row_major", "column_major"))
-    packed = _one_of("scale_dtype", args.scale_dtype, (torch.float32, "ue8m0")) == "ue8m0"
-    _one_of("round_scale", args.round_scale, (False, True))
+    layout = one_of("scale_layout", args.scale_layout, ("row_major", "column_major"))
+    packed = one_of("scale_dtype", args.scale_dtype, (torch.float32, "ue8m0")) == "ue8m0"
+    one_of("round_scale", args.round_scale, (False, True))
     if cast:
         return Fp8(True, packed or bool(args.round_scale), packed, layout == "column_major")
     packed = packed and getattr(args.scales, "dtype", None) is not torch.int32
@@ -325,7 +325,7 @@ def fp8_of(args: DispatchArgs) -> Fp8 | None:
 
 
 def _block_format_of(args: DispatchArgs, format: Format, cast: bool) -> Fp8:
-    layout = _one_of("scale_layout", args.scale_layout, ("row_major", "swizzled"))
+    layout = one_of("scale_layout", args.scale_layout, ("row_major", "swizzled"))
     if args.scale_dtype is not torch.float32 or args.round_scale is not False:
         raise InputError(f"{format} fixes its own scales: leave out scale_dtype and round_scale")
     if cast and format == "nvfp4" and args.global_scale is None:
@@ -364,7 +364,7 @@ def _ids_of_map(routing_map: Tensor, top_k: int) -> tuple[Tensor, Slots]:
     return ids, Slots(top_k, experts, picks)
 
 
-def _one_of(name: str, value: Any, choices: tuple[object, ...]) -> Any:
+def one_of(name: str, value: Any, choices: tuple[object, ...]) -> Any:
     if value not in choices:
         raise InputError(f"{name}={value!r} must be one of {', '.join(map(repr, choices))}")
     return value

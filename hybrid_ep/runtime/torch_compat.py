@@ -79,9 +79,12 @@ def outside_graph(function: Callable[[*Args], T], *args: *Args) -> T:
 
 
 def empty_on(device: torch.device) -> Empty:
-    return lambda size, strides, dtype: torch.empty_strided(
-        size, strides, dtype=dtype, device=device
-    )
+    def empty(size: Size, strides: Size, dtype: torch.dtype) -> Tensor:
+        if dtype is torch.float4_e2m1fn_x2:  # The deterministic mode cannot fill it.
+            return empty(size, strides, torch.uint8).view(dtype)
+        return torch.empty_strided(size, strides, dtype=dtype, device=device)
+
+    return empty
 
 
 def empty_on_current(device: torch.device) -> Empty:

@@ -11,7 +11,15 @@ FAMILIES = ("dispatch", "combine", "low_latency_dispatch", "low_latency_combine"
 NORMAL = FAMILIES[:2]
 
 
-def spec_for(family, transport="none", arch="sm_90", dtype="bfloat16", bypass="gpu", masking=False):
+def spec_for(
+    family,
+    transport="none",
+    arch="sm_90",
+    dtype="bfloat16",
+    bypass="gpu",
+    masking=False,
+    variant=(),
+):
     nodes = 1 if transport == "none" else 2
     topology = Topology(
         nodes=nodes, ranks_per_node=4, kernels={"release_scope": {"bypass": bypass}}
@@ -19,5 +27,5 @@ def spec_for(family, transport="none", arch="sm_90", dtype="bfloat16", bypass="g
     cluster = Cluster((4,) * nodes, maskable=masking)
     plan = make_plan(topology, cluster, Shape(64, 8, 2, 16, 4, dtype=dtype))
     assert families(plan) == FAMILIES
-    spec = kernel_spec(plan, family, arch)
+    spec = kernel_spec(plan, family, arch, variant)
     return replace(spec, defines=(*spec.defines, ("HEP_TRANSPORT", f'"transport/{transport}.cuh"')))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from hybrid_ep.backend.cuda.families import BLOCK_SCALED
 from hybrid_ep.backend.cuda.transport.nvshmem import link_nvshmem
 from hybrid_ep.errors import ConfigError
 from hybrid_ep.jit import KernelSpec, build
@@ -12,19 +13,22 @@ from tests.support.soft_nic.installs import install
 
 
 @pytest.mark.parametrize(
-    ("transport", "arch", "dtype", "nvshmem"),
+    ("transport", "arch", "dtype", "nvshmem", "variant"),
     [
-        ("none", "sm_90", "bfloat16", None),
-        ("none", "sm_100", "float16", None),
-        ("ibgda", "sm_90", "float32", None),
-        ("ibgda", "sm_100", "bfloat16", None),
-        ("nvshmem", "sm_90", "bfloat16", "3.4.5"),
-        ("nvshmem", "sm_100", "bfloat16", "3.7.2"),
+        ("none", "sm_90", "bfloat16", None, ()),
+        ("none", "sm_100", "float16", None, (BLOCK_SCALED,)),
+        ("ibgda", "sm_90", "float32", None, (BLOCK_SCALED,)),
+        ("ibgda", "sm_100", "bfloat16", None, ()),
+        ("nvshmem", "sm_90", "bfloat16", "3.4.5", ()),
+        ("nvshmem", "sm_100", "bfloat16", "3.7.2", ()),
     ],
 )
-def test_every_family_compiles(transport, arch, dtype, nvshmem):
+def test_every_family_compiles(transport, arch, dtype, nvshmem, variant):
     masking = transport == "ibgda"  # test_ptx.py builds that transport without.
-    specs = [spec_for(family, transport, arch, dtype, masking=masking) for family in FAMILIES]
+    specs = [
+        spec_for(family, transport, arch, dtype, masking=masking, variant=variant)
+        for family in FAMILIES
+    ]
     if nvshmem:
         specs = [link_nvshmem(spec, install(nvshmem)) for spec in specs]
     for family, cubin in zip(FAMILIES, build(specs), strict=True):

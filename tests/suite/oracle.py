@@ -8,6 +8,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 import torch
 
+from tests.suite.format_oracle import through_mxfp8
+
 
 @dataclass
 class Table:
@@ -98,7 +100,7 @@ class Oracle:
                     served[token][slot] = rank
         return torch.tensor(served, dtype=torch.long).view(self.inputs[source].ids.shape)
 
-    def combined(self, source, weighted=False, bias=False):
+    def combined(self, source, weighted=False, bias=False, fp8=False):
         """The exact bits of `source`'s sums, with every partial sum rounded."""
         mine, served = self.inputs[source], self.served(source)
         dtype, zero = mine.x.dtype, torch.zeros(mine.x.shape)
@@ -121,7 +123,7 @@ class Oracle:
             terms = map(rank_sum, range(len(self.inputs)))
         else:
             terms = (rounded(sum(map(rank_sum, node), zero)) for node in self.nodes)
-        total = sum(terms, zero)
+        total = sum(map(through_mxfp8, terms) if fp8 else terms, zero)
         return (total + mine.bias.float() if bias else total).to(dtype)
 
     def crossings(self):

@@ -6,7 +6,9 @@ import time
 from dataclasses import replace
 
 import torch
+from torch.nn.functional import pad
 
+from tests.suite.format_oracle import block_cast, unswizzled
 from tests.suite.inputs import make_inputs
 from tests.suite.oracle import Oracle, packed, quantized
 
@@ -117,20 +119,24 @@ class Trip:
     def answers(self, got):
         """The experts' output, with NaN in every row that combine must not read."""
         rig = self.rig
-        y = torch.full(got.x.shape, math.nan, dtype=rig.dtype)
+        y = torch.full((*got.x.shape[:-1], rig.hidden), math.nan, dtype=rig.dtype)
         rows, values = self.oracle.answers(rig.rank)
         y.view(-1, rig.hidden)[rows] = values
         return y.to(rig.device)
 
-    def check_combine(self, out, weighted=False, bias=False):
-        assert_same(out, self.oracle.combined(self.rig.rank, weighted, bias), "combined rows")
+    def check_combine(self, out, weighted=False, bias=False, fp8=False):
+        assert_same(out, self.oracle.combined(self.rig.rank, weighted, bias, fp8), "combined rows")
 
     def check_dispatch(self, got, weights=True):
         self.check_sizes(got)
-        if "quantize" in self.options:
-            x, scales = quantized(self.oracle.everyone("x"), self.options.get("round_scale", False))
+        if name := self.options.get("quantize"):
+            x = self.oracle.everyone("x")
+            if name == "fp8":
+                x, scales = quantized(x, self.options.get("round_scale", False))
+            else:
+                x, scales = block_cast(x, name, self.options.get("global_scale"))
             self.check_rows(got.x, x)
-            self.check_scales(got.scales, scales)
+            self.check_scales(got.scales, scales, got.x.shape[-2])
         else:
             self.check_rows(got.x, self.oracle.everyone("x"))
         if weights:
@@ -161,7 +167,8 @@ class Trip:
             shape = (max(table.needed, len(got.x)),)
         else:
             shape = (self.options.get("max_rows", table.needed),)
-        assert got.x.shape == (*shape, rig.hidden), f"x is {got.x.shape}, with rows {shape} due"
+        width = math.ceil(rig.hidden / (2 if got.x.dtype == torch.float4_e2m1fn_x2 else 1))
+        assert got.x.shape == (*shape, width), f"x is {got.x.shape}, with rows {shape} due"
 
     def check_rows(self, rows, sent, what="rows"):
         """`rows` has the rows of `sent`, which has one for every rank's every token."""
@@ -171,7 +178,14 @@ class Trip:
         assert_same(rows[row], bits(sent)[token], f"{what} (by cell)")
         assert not rows[self.table.padding].any(), f"{what} have padding that is not zero"
 
-    def check_scales(self, scales, sent):
+    def check_scales(self, scales, sent, slab_rows=None):
+        if self.options.get("scale_layout") == "swizzled":
+            size = (128 * math.ceil(slab_rows / 128), 4 * math.ceil(sent.shape[1] / 4))
+            assert scales.shape[-2:] == size and scales.is_contiguous()
+            table = unswizzled(scales)
+            assert not bits(table)[..., slab_rows:, :].any(), "the last tiles' padding is not zero"
+            padded = pad(bits(sent), (0, size[1] - sent.shape[1])).view(sent.dtype)
+            return self.check_rows(table[..., :slab_rows, :], padded, "scales")
         if self.options.get("scale_dtype") == "ue8m0" and sent.dtype == torch.float32:
             sent = packed(sent)
         self.check_rows(scales, sent, "scales")

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 from hybrid_ep.backend.cuda.prepared import CudaDispatch
+from hybrid_ep.runtime.torch_compat import empty_on
 
 
 def batch(world, ep, tokens=None):
@@ -49,23 +50,19 @@ def gradients(layer, *inputs):
 @contextmanager
 def poisoned_memory():
     """New tensors hold NaN, or the largest integer, as freed memory may."""
-    empty = torch.empty_strided
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        with mock.patch.object(CudaDispatch, "_allocate", _allocating_by(empty)):
+        with mock.patch.object(CudaDispatch, "_allocate", _allocating_by_torch()):
             yield
     finally:
         torch.use_deterministic_algorithms(False)
 
 
-def _allocating_by(empty):
+def _allocating_by_torch():
     """The CUDA backends' own allocator is one that torch does not fill."""
     allocate = CudaDispatch._allocate
 
     def replacement(self, routing, *arguments):
-        def filled(size, strides, dtype):
-            return empty(size, strides, dtype=dtype, device=routing.counts.device)
-
-        return allocate(self, routing, *arguments[:-1], filled)
+        return allocate(self, routing, *arguments[:-1], empty_on(routing.counts.device))
 
     return replacement

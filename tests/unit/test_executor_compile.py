@@ -68,11 +68,13 @@ def test_traced_shapes_are_the_real_ones(world):
         (x, None, "plain", None, (None, "row_major", False)),
         (x, None, "grouped", 101, ("fp8", "column_major", False)),
         (x, None, "batched", None, ("fp8", "column_major", True)),
+        (x, None, "grouped", 101, ("mxfp8", "row_major", False)),
+        (x, None, "batched", None, ("nvfp4", "swizzled", False)),
         (x.to(torch.float8_e4m3fn), words, "grouped", None, (None, "row_major", True)),
     ]:
         tensors = (rows, weights, None, ids, None, scales, None)
         arguments = (ep._name, *tensors, layout, None, max_rows, None, True, None, *fp8)
-        arguments += (False, False)
+        arguments += (False, x.new_ones((), dtype=torch.float32) if "nvfp4" in fp8 else None, False)
         torch.library.opcheck(torch.ops.hybrid_ep.dispatch, arguments, test_utils="test_faketensor")
 
 

@@ -23,8 +23,9 @@ from hybrid_ep.backend.interface import (
     Turn,
 )
 from hybrid_ep.backend.outputs import OutputSpec, private_buffer
+from hybrid_ep.backend.reference.block_formats import from_mxfp8, to_mxfp8
 from hybrid_ep.backend.reference.handshake import Handshake
-from hybrid_ep.backend.reference.hop import Hop
+from hybrid_ep.backend.reference.hop import Answer, Hop
 from hybrid_ep.backend.reference.layout import RowPermutation
 from hybrid_ep.backend.reference.link import AllToAll, ExchangeFailed
 from hybrid_ep.backend.reference.payload import Payload
@@ -32,6 +33,7 @@ from hybrid_ep.backend.reference.router import ReferenceRoute, Router
 from hybrid_ep.backend.scales import is_global_scale
 from hybrid_ep.errors import CapacityError, Error, InputError, PeerError
 from hybrid_ep.plan import Cluster
+from hybrid_ep.plan.wire import block_count
 
 
 class TorchBackend(Maskable):
@@ -246,11 +248,26 @@ class TorchBackend(Maskable):
         weights = None if weights is None else weights.reshape(-1)
         add_up = partial(route.permutation.summation, y, weights=weights)
         for hop in reversed(route.hops):
-            add_up = partial(hop.summation, hop.back(self._link, y, add_up))
+            back = self._back_as_fp8 if call.fp8 and hop is route.hops[0] else self._back
+            add_up = partial(hop.summation, back(hop, y, add_up))
             self._count_rows("combine", hop.sends)
         out = y.new_empty((call.routing.tokens, y.shape[1])) if call.out is None else call.out
         add_up(out, bias=call.bias)
         return out
+
+    def _back(self, hop: Hop, y: torch.Tensor, add_up: Answer) -> torch.Tensor:
+        return hop.back(self._link, y, add_up)
+
+    def _back_as_fp8(self, hop: Hop, y: torch.Tensor, add_up: Answer) -> torch.Tensor:
+        """The sums cross as MXFP8, each with its scales after it, and come out as float32."""
+        widths = [y.shape[1], block_count(self._shape, "mxfp8")]
+
+        def add_and_cast(out: torch.Tensor) -> None:
+            add_up(sums := y.new_empty((len(out), y.shape[1])))
+            torch.cat(to_mxfp8(sums), 1, out=out)
+
+        like = y.new_empty((0, sum(widths)), dtype=torch.uint8)
+        return from_mxfp8(*hop.back(self._link, like, add_and_cast).split(widths, 1))
 
     def _combine_values(self, call: CombineCall, values: torch.Tensor) -> torch.Tensor:
         """One rank at most has a value for each slot, so adding them as integers keeps its bits."""

@@ -21,6 +21,12 @@ def to_mxfp8(x: Tensor) -> _Cast:
     return _by_blocks(x, MXFP8_BLOCK, _mxfp8_blocks)
 
 
+def from_mxfp8(codes: Tensor, scales: Tensor) -> Tensor:
+    """As float32, which is exact."""
+    factors = scales.view(torch.float8_e8m0fnu).float().repeat_interleave(MXFP8_BLOCK, 1)
+    return codes.view(torch.float8_e4m3fn).float().mul_(factors[:, : codes.shape[1]])
+
+
 def to_nvfp4(x: Tensor, global_scale: Tensor) -> _Cast:
     cast = partial(_nvfp4_blocks, global_scale.detach().view(1))
     codes, scales = _by_blocks(pad(x, (0, x.shape[1] % 2)), NVFP4_BLOCK, cast)

@@ -8,6 +8,9 @@ import torch
 from hybrid_ep.backend.reference.link import AllToAll
 from hybrid_ep.backend.reference.sums import Summation
 
+Answer = Callable[[torch.Tensor], object]
+"""Fills in the rows that it is given."""
+
 
 class Hop:
     """Takes this rank's row `i` to rank `r` wherever `wanted[r, i]`.
@@ -48,9 +51,7 @@ class Hop:
         )
         return buffer[self._leaving :]
 
-    def back(
-        self, link: AllToAll, like: torch.Tensor, answer: Callable[[torch.Tensor], object]
-    ) -> torch.Tensor:
+    def back(self, link: AllToAll, like: torch.Tensor, answer: Answer) -> torch.Tensor:
         """Has `answer` write a row for each arrival, and gives the row that each pick got."""
         buffer, picked = like.new_empty((self._size, like.shape[1])), len(self.picks)
         answer(buffer[self._leaving :])

@@ -14,7 +14,7 @@ import paddle
 import torch
 
 from hybrid_ep import executor
-from hybrid_ep.errors import ConfigError
+from hybrid_ep.errors import ConfigError, InputError
 from hybrid_ep.executor import Pending
 from hybrid_ep.executor.autograd import combine_backward, dispatch_backward, values_backward
 from hybrid_ep.executor.setup import DEFAULT_TIMEOUT, checked_timeout
@@ -192,6 +192,9 @@ class Executor:
         self, started: bool, x: Any, ids: Any, weights: Any, options: dict[str, Any]
     ) -> Any:
         args = self._run(DispatchArgs, x, ids, weights, **options)
+        if args.quantize in ("mxfp8", "nvfp4"):
+            self._run(self._inner._calls.refuse, args.handle, bool(args.low_latency), started)
+            raise InputError(f"Paddle has no dtypes for quantize={args.quantize!r}: use 'fp8'")
         with torch.no_grad():  # Only Paddle's mode counts.
             return self._run(self._inner._calls.dispatch, started, args, paddle.is_grad_enabled())
 
