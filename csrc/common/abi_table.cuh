@@ -227,7 +227,6 @@ struct DevComm {
   alignas(8) int first_rank;
   alignas(8) int node_size;
   alignas(8) int hidden;
-  alignas(8) int experts;
   alignas(8) int top_k;
   alignas(8) int channel_tokens;  // A channel's capacity.
   alignas(8) int streams;  // The sources that this rank forwards for, itself included.
@@ -293,7 +292,7 @@ struct DevComm {
   alignas(8) int slot_head;
   alignas(8) int slot_bytes;
 };
-static_assert(sizeof(DevComm) == 576 && offsetof(DevComm, slot_bytes) == 568);
+static_assert(sizeof(DevComm) == 568 && offsetof(DevComm, slot_bytes) == 560);
 
 // What differs from launch to launch.
 struct KernelArgs {
@@ -325,6 +324,7 @@ struct KernelArgs {
   alignas(8) int align;
   alignas(8) int drop;
   const u32* placement;
+  alignas(8) int experts;  // The placement's ids: those of the experts, then of any spare slots.
   int* summary;  // rows_needed, counts, offsets.
   int* summary_out;  // The caller's copy of `summary`, along a handle too.
   i64* topk_ids;
@@ -342,7 +342,7 @@ struct KernelArgs {
   const float* values;  // One for each weight of the dispatch, to go to its source.
   const char* bias;
 };
-static_assert(sizeof(KernelArgs) == 352 && offsetof(KernelArgs, bias) == 344);
+static_assert(sizeof(KernelArgs) == 360 && offsetof(KernelArgs, bias) == 352);
 
 // Of permute's kernels that order the entries.
 struct SortArgs {

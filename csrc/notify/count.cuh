@@ -43,7 +43,7 @@ __device__ __forceinline__ void number_slots(const Block& block, Histogram histo
     const bool real = index < end && slot < comm.top_k;
     const u32 pair = (block.first_token(blockIdx.x) + index) * comm.top_k + slot;
     const i64 id = real ? load_id(block.args, pair) : -1;
-    const bool chosen = id >= 0 && id < comm.experts;
+    const bool chosen = id >= 0 && id < block.args.experts;
     if (!chosen && id != -1) atomicMin(&block.shared.first_bad_pair, pair);
 
     const u32 placed = chosen ? placement.by_expert[id] : ~0u;
@@ -85,8 +85,8 @@ __device__ __forceinline__ void prefetch_ids(const Block& block) {
   const i64 token_bytes = block.comm.top_k * args.id_bytes;
   prefetch_lines(static_cast<const char*>(args.ids) + block.first_token(blockIdx.x) * token_bytes,
                  block.tokens_in(blockIdx.x) * token_bytes);
-  if (blockIdx.x == gridDim.x - 1) prefetch_lines(block.comm.expert_rows, 8 * block.comm.experts);
-  prefetch_lines(args.placement, 8 * (block.comm.experts + block.comm.ranks));
+  if (blockIdx.x == gridDim.x - 1) prefetch_lines(block.comm.expert_rows, 8 * args.experts);
+  prefetch_lines(args.placement, 8 * (args.experts + block.comm.ranks));
 }
 
 // The whole block calls it, each worker once its slot is free. The last workers, which are the last
@@ -95,7 +95,7 @@ __device__ __forceinline__ void prefetch_ids(const Block& block) {
 __device__ __forceinline__ void count_tokens(const Block& block, u16* owners = nullptr) {
   constexpr u32 kSlotWords = kSlotBytes / 4;
   const DevComm& comm = block.comm;
-  const u32 bins = comm.experts + comm.ranks, words = bins + comm.ranks;
+  const u32 bins = block.args.experts + comm.ranks, words = bins + comm.ranks;
   // A histogram lies in its worker's slot. One that is larger takes the slots of others too.
   const u32 pitch = round_up(words, kSlotWords);
   const int tokens = block.tokens_in(blockIdx.x);

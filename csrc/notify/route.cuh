@@ -17,8 +17,8 @@ struct Placement {
 
   __device__ explicit Placement(const Block& block)
       : by_expert(block.args.placement),
-        by_bin(by_expert + block.comm.experts),
-        first_bin(by_bin + block.comm.experts + block.comm.ranks) {}
+        by_bin(by_expert + block.args.experts),
+        first_bin(by_bin + block.args.experts + block.comm.ranks) {}
 };
 
 // A token's slots are stored as 16-bit numbers, padded with kNobody to whole 16-byte vectors.

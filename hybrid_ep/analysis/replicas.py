@@ -9,9 +9,8 @@ from hybrid_ep.plan import Cluster, Placement
 from hybrid_ep.plan.replicas import plan_replicas
 from hybrid_ep.topology import Model, Topology
 
-# Rough rates of one Hopper GPU, in a second: of grouped GEMMs, and of bytes that it copies.
 _FLOPS = 600e12
-_COPIED = 1.5e12
+"""The rough rate of one Hopper GPU's grouped GEMMs."""
 
 
 def study_replicas(
@@ -26,8 +25,8 @@ def study_replicas(
     """`ids` is `[ranks, tokens, top_k]`, cut short or repeated to fit. `round_trip` is in seconds.
 
     A step is the busiest rank's six GEMMs and two round trips, which we take to stay as they are.
-    Spares add three trips of the weights, and two copies of a rank's matrices. The time to trade
-    counts and to plan is left out.
+    Spares add three trips of the weights. Two are beside the rows', but share their links. The time
+    to trade counts and to plan is left out.
     """
     owners = Placement.contiguous(model.num_experts, cluster.ranks).owners
     counts = [tally(own[np.arange(tokens) % len(own)], model.num_experts) for own in ids]
@@ -51,10 +50,9 @@ def study_replicas(
     if model.intermediate:
         values = 3 * model.intermediate * model.hidden
         report["weight_bytes"] = moved = 2 * values * int(copies.max())
-        held = 2 * values * (owners.count(0) + spares)
         old, new = (
             6 * values * int(load.max()) / _FLOPS + 2 * round_trip for load in (before, after)
         )
-        new += 3 * moved / topology.links.nvlink.bandwidth + 2 * held / _COPIED
+        new += 3 * moved / topology.links.nvlink.bandwidth
         report["estimated_step_gain"] = round(1 - new / old, 4)
     return report

@@ -55,6 +55,7 @@ class Case:
     `drop_in` goes through the `deep_ep` adapters. With `weights` a dispatch carries them, and a
     combine applies them. `links` turns on the link model. "forward" and "step" time the expert
     layer, or with `baseline` the same from the executor's calls. `ranks` is the count it needs.
+    `spares` is the layer's `spare_experts`.
     """
 
     name: str
@@ -76,6 +77,7 @@ class Case:
     links: Modelled | None = None
     baseline: bool = False
     ranks: int | None = None
+    spares: int = 0
 
     @property
     def weighted(self) -> bool:
@@ -218,7 +220,8 @@ class Catalogue:
         yield replace(serial, name="layer/overlapped", micro_batches=2)
         for case in self._expert_layers(serial):
             yield case
-            yield replace(case, name=f"{case.name}_baseline", baseline=True)
+            # Spare slots are compared with the same layer without them.
+            yield replace(case, name=f"{case.name}_baseline", baseline=not case.spares, spares=0)
 
     def _expert_layers(self, serial: Case) -> Iterator[Case]:
         """On one GPU, ranks divide 128 SMs, and each has the experts and tokens of one in 8."""
@@ -238,6 +241,9 @@ class Catalogue:
                     yield modelled(name, operation, model, 2)
             yield modelled("layer_step_8_ranks", "step", models[0], 8)
             yield replace(modelled("layer_step_2x4", "step", models[0], 8), nodes=2)
+            spared = replace(modelled("layer_step_replicas", "step", models[0], 8), spares=4)
+            yield replace(spared, work=replace(spared.work, routing="recorded"))
+            yield replace(spared, name="layer_step_replicas_balanced")
 
     def _drop_in(self) -> Iterator[Case]:
         for case in self._table():

@@ -107,7 +107,8 @@ class Bench:
             raise Skip("the torch backend has no kernels of its own")
         graph = has_kernels and case.low_latency and case.operation == "round_trip"
         trial = trials.prepare(case, inputs, ep)
-        us = timing.check_and_time(self.sync, trial, graph, case.host)
+        with link_model.building_with(share):  # Spare slots get their executor on first use.
+            us = timing.check_and_time(self.sync, trial, graph, case.host)
         ep.check()
         result = {"us": round(us, 1), **asdict(case.work), "backend": ep.backend}
         if has_kernels:
@@ -119,7 +120,7 @@ class Bench:
             return result | drop_in.measure(self.sync, case, inputs, ep, us)
         result["memory_bytes"] = max(self.sync.gather(ep.memory_bytes))
         if case.operation == "step":
-            saved = Layer(inputs, ep, case.intermediate, case.baseline).saved_bytes()
+            saved = Layer(inputs, ep, case.intermediate, case.baseline, case.spares).saved_bytes()
             result["saved_bytes"] = max(self.sync.gather(saved))
         if not case.host and not case.intermediate:
             result |= self._bounds(case, inputs, ep, topology, share is not None)
@@ -194,11 +195,11 @@ class Bench:
             "sms": sms,
             "placement": inputs.placement.owners,
         }
-        if self._executor is None or (settings, share) != self._built_from:
+        if self._executor is None or (settings, share, case.spares) != self._built_from:
             self.close()
             with link_model.building_with(share):
                 self._executor = Executor(
                     device=self.world.device, timeout=self.timeout, **settings
                 )
-            self._built_from = settings, share
+            self._built_from = settings, share, case.spares
         return self._executor

@@ -117,7 +117,8 @@ def _layer(case: Case, inputs: Inputs, ep: Executor) -> Trial:
 
 
 def _expert_layer(case: Case, inputs: Inputs, ep: Executor) -> Trial:
-    return Layer(inputs, ep, case.intermediate, case.baseline).trial(case.operation == "step")
+    layer = Layer(inputs, ep, case.intermediate, case.baseline, case.spares)
+    return layer.trial(case.operation == "step")
 
 
 def _swiglu(rows: torch.Tensor) -> torch.Tensor:

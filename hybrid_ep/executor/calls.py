@@ -102,7 +102,7 @@ class Calls:
 
         number = sequencer.count
         if self.recorder is not None and ids is not None and not sequencer.capturing():
-            self.recorder.add(number, ids)
+            self.recorder.add(number, ids, spec.placement)
         tracked = (source is not None and source.requires_grad) or (
             weights is not None and weights.requires_grad
         )

@@ -1,6 +1,8 @@
-"""Further executors that work on one executor's behalf, as those of replica experts do."""
+"""What works on an executor's behalf, as its spare slots do, and what that may ask of it."""
 
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from hybrid_ep.runtime.bootstrap import Bootstrap
 
@@ -10,6 +12,9 @@ if TYPE_CHECKING:
 
 class Companion:
     """What an executor asks of whatever works on its behalf. This one stands for nothing."""
+
+    slot_ids = 0
+    """A placement may give the ranks of this many ids more than there are experts."""
 
     def memory_bytes(self) -> int:
         return 0
@@ -30,6 +35,7 @@ def companion_of(ep: "Executor") -> Companion:
 
 def set_companion(ep: "Executor", companion: Companion) -> None:
     ep._companion = companion
+    ep._calls.validator.slot_ids = companion.slot_ids
 
 
 def sibling(ep: "Executor", **sizes: Any) -> "Executor":
@@ -40,8 +46,11 @@ def sibling(ep: "Executor", **sizes: Any) -> "Executor":
     return type(ep)(group, ep._given_topology, **like, **sizes)
 
 
-def is_recording(ep: "Executor") -> bool:
-    return ep._calls.recorder is not None
+def record(ep: "Executor", ids: Tensor) -> None:
+    """For a routing that will be dispatched with slots' ids, which the recorder leaves out."""
+    calls = ep._calls
+    if calls.recorder is not None and not calls.sequencer.capturing():
+        calls.recorder.add_planned(calls.sequencer.count, ids)
 
 
 def gather(ep: "Executor", value: str, what: str) -> list[str]:

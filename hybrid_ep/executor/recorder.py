@@ -2,19 +2,22 @@
 
 import os
 import pickle
+from itertools import count
 
 import numpy as np
 from torch import Tensor
 
 from hybrid_ep.errors import ConfigError
-from hybrid_ep.plan import Shape
+from hybrid_ep.plan import Placement, Shape
 from hybrid_ep.runtime.bootstrap import Bootstrap
 
 _STEP = "the end of record_routing"
 # A TCP store refuses values above 8 MiB.
 _PIECE_BYTES = 4 << 20
 
-_Record = dict[int, np.ndarray]
+_Number = tuple[int, int]
+"""A dispatch's sequence number, and 0. Or the next one's, and a count of the plans for replicas."""
+_Record = dict[_Number, np.ndarray]
 
 
 class Recorder:
@@ -23,12 +26,20 @@ class Recorder:
     def __init__(self, peers: Bootstrap, shape: Shape) -> None:
         self._peers = peers
         self._shape = shape
-        self._ids: dict[int, Tensor] = {}
+        self._ids: dict[_Number, Tensor] = {}
 
-    def add(self, number: int, ids: Tensor) -> None:
-        self._ids[number] = ids.masked_fill(
-            (ids < 0) | (ids >= self._shape.num_experts), -1
-        ).short()
+    def add(self, number: int, ids: Tensor, placement: Placement) -> None:
+        if len(placement.owners) == self._shape.num_experts:
+            self._keep((number, 0), ids)
+
+    def add_planned(self, number: int, ids: Tensor) -> None:
+        """Ids from before any of them was given to a spare slot."""
+        key = next((number, plan) for plan in count(1) if (number, plan) not in self._ids)
+        self._keep(key, ids)
+
+    def _keep(self, number: _Number, ids: Tensor) -> None:
+        unknown = (ids < 0) | (ids >= self._shape.num_experts)
+        self._ids[number] = ids.masked_fill(unknown, -1).short()
 
     def write(self, path: str | os.PathLike[str]) -> None:
         """Collective. The file is whole on every rank's return."""
@@ -55,8 +66,8 @@ class Recorder:
         if self._peers.rank != 0:
             return []
         records = []
-        for rank, count in enumerate(pieces):
-            keys = [f"recording/{rank}/{piece}" for piece in range(count)]
+        for rank, length in enumerate(pieces):
+            keys = [f"recording/{rank}/{piece}" for piece in range(length)]
             records.append(pickle.loads(b"".join(store.get(key) for key in keys)))
             for key in keys:
                 store.delete_key(key)
@@ -69,5 +80,6 @@ class Recorder:
         for call, number in enumerate(numbers):
             for rank, record in enumerate(records):
                 if number in record:
-                    stacked[call, rank, : len(record[number])] = record[number]
+                    ids = record[number]
+                    stacked[call, rank, : len(ids), : ids.shape[1]] = ids
         return stacked

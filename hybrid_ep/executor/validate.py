@@ -63,6 +63,7 @@ class Validator:
         self._slots = [Slots(shape.top_k, width) for width in range(shape.top_k + 1)]
         self.most_tokens = (shape.max_tokens, shape.decode_tokens)  # By `low_latency`.
         self.all_slots = self._slots[-1]
+        self.slot_ids = 0  # See `Companion`.
 
     def route_of(self, handle: object) -> RouteRecord:
         if not isinstance(handle, Handle):
@@ -86,7 +87,9 @@ class Validator:
             raise InputError(f"align={align} pads the grouped layout only, not {layout!r}")
         if placement is None and args.placement is not None:
             owners, ranks = owners_of(args.placement, InputError), self._placement.ranks
-            placement = make_placement(owners, self._shape.num_experts, ranks, InputError)
+            ids = self._shape.num_experts
+            ids += self.slot_ids * (len(owners) == ids + self.slot_ids)
+            placement = make_placement(owners, ids, ranks, InputError)
         placement = placement or self._placement
         experts = len(placement.experts[self._rank])
         if low_latency:

@@ -14,7 +14,7 @@ from hybrid_ep.nn.gate import Gate
 from hybrid_ep.nn.gemms import Path, path_for, sms_of
 from hybrid_ep.nn.local import Matrices
 from hybrid_ep.nn.replicas import Spares
-from hybrid_ep.plan.limits import make_placement
+from hybrid_ep.nn.replicas.passes import slots_for
 from hybrid_ep.runtime.tensors import as_plain
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -75,24 +75,14 @@ def prepare(
     call = Call(ep, path, options.gate, sms, options.scale, routing, spares)
     matrices = _widened(matrices, path.inner, options.gate)
     if spares:
-        _check_for_planning(ep, ids, placement)
-        Spares.check_call(ep, spares, matrices)
+        ids = as_plain("topk_ids", ids)
+        Spares.check_call(ep, slots_for(spares, matrices), ids, placement)
     return call, (x, ids, weights), matrices
 
 
 def check_spare_experts(count: object, error: type[Error]) -> None:
     if type(count) is not int or count < 0:
         raise error(f"spare_experts={count!r} must be an integer of at least 0")
-
-
-def _check_for_planning(ep: Executor, ids: Tensor, placement: Sequence[int] | None) -> None:
-    """The plan reads these before the executor has seen them."""
-    if ids.dtype not in (torch.int64, torch.int32, torch.int16) or ids.device != ep.device:
-        raise InputError(
-            f"topk_ids are {ids.dtype} on {ids.device}: give int16, int32 or int64 on {ep.device}"
-        )
-    if placement is not None:
-        make_placement(tuple(placement), ep.num_experts, ep.ranks, InputError)
 
 
 def _check_options(options: Options) -> None:

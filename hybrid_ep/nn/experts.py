@@ -71,6 +71,10 @@ class Experts(ExpertsModule):
                 own = torch.empty(size, dtype=dtype or ep.dtype, device=ep.device)
                 wanted = bias or not name.endswith("bias")
                 self.register_parameter(name, self.sharding.parameter(own) if wanted else None)
+        first = int(from_first(mesh, torch.tensor([spare_experts], device=ep.device)))
+        with together(mesh, "make its experts"):
+            if spare_experts != first:
+                raise ConfigError(f"spare_experts={spare_experts}, and the first rank has {first}")
         self.gate, self.sms, self.spare_experts = gate, sms, spare_experts
         self.reset_parameters()
         watch_wrappers()

@@ -10,6 +10,7 @@ from hybrid_ep.nn import kernels
 from hybrid_ep.nn.gate import Gate
 from hybrid_ep.nn.gemms import BLOCK_ROWS
 from hybrid_ep.nn.plain import experts_at
+from hybrid_ep.nn.stack import Stack
 from hybrid_ep.runtime.tensors import as_plain
 
 
@@ -42,29 +43,28 @@ class TritonGemms:
 
     def __init__(self, offsets: Tensor, rows: int, gate: Gate, sms: int) -> None:
         self._offsets, self._gate, self._sms = offsets, gate, sms
-        self._experts = len(offsets) - 1
-        self._idle = not (rows and self._experts)
+        self._idle = not rows or len(offsets) == 1
         self._blocks = (experts_at(offsets, rows, BLOCK_ROWS), offsets[-1:], rows)
         limit = None if gate.limit is None else float(gate.limit)
         self._activation = (float(gate.alpha), limit, float(gate.shift))
 
     def gate_up(
-        self, x: Tensor, matrices: Tensor, bias: Tensor | None, weights: Tensor, keep: bool
+        self, x: Tensor, matrices: Stack, bias: Tensor | None, weights: Tensor, keep: bool
     ) -> tuple[Tensor, Tensor | None]:
         (rows, width), inner = x.shape, matrices.shape[1] // 2
         hidden, both = _empty(x, rows, inner), _empty(x, rows, 2 * inner) if keep else None
-        if self._idle:
+        if self._idle or not matrices:
             return hidden, both
         tile = TILES["gate_up"]
         columns = tile.fitted(2 * inner) // 2
         if self._gate.interleaved:
             right, layout = _matrices(matrices, 2 * columns, tile.depth)
         else:
-            halves = _readable(matrices).unflatten(1, (2, inner))
-            right, layout = _describe(halves, 1, 2, columns, tile.depth), "2nk"
+            halves = [_readable(part).unflatten(1, (2, inner)) for part in matrices.parts]
+            right, layout = _own_and_slots(halves, 1, 2, columns, tile.depth), "2nk"
         self._launch(
             "gate_up",
-            *(_rows(_readable(x), tile.depth), right, _dense(bias), weights),
+            *(_rows(_readable(x), tile.depth), *right, _dense(bias), weights),
             _rows(hidden, columns),
             *((None, None) if both is None else _halves(both, columns)),
             *(*self._blocks, width, inner, layout, *self._activation),
@@ -72,32 +72,32 @@ class TritonGemms:
         return hidden, both
 
     def project(
-        self, x: Tensor, matrices: Tensor, bias: Tensor | None = None, weights: Tensor | None = None
+        self, x: Tensor, matrices: Stack, bias: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
         _, width, depth = matrices.shape
         out = _empty(x, len(x), width)
-        if self._idle:
+        if self._idle or not matrices:
             return out
         tile = TILES["project"]
         columns = tile.fitted(width)
         right, layout = _matrices(matrices, columns, tile.depth)
         self._launch(
             "project",
-            *(_rows(_readable(x), tile.depth), right),
+            *(_rows(_readable(x), tile.depth), *right),
             *((None, None) if bias is None else (_dense(bias), weights)),
             *(_rows(out, columns // 2), *self._blocks, depth, width, layout),
         )
         return out
 
     def gate_up_grad(
-        self, grad_y: Tensor, down: Tensor, both: Tensor, weights: Tensor
+        self, grad_y: Tensor, down: Stack, both: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         (rows, width), inner = grad_y.shape, down.shape[2]
         tile = TILES["gate_up_grad"]
         columns = tile.fitted(inner)
         hidden, grad_both = _empty(both, rows, inner), _empty(both, rows, 2 * inner)
         parts = weights.new_empty(rows, -(-inner // columns))
-        if not self._idle:
+        if down and not self._idle:
             right, layout = _matrices(down.mT, columns, tile.depth)
             if self._gate.interleaved:
                 step, grads = _SLICE // 2, [_rows(grad_both, _SLICE), None]
@@ -105,17 +105,28 @@ class TritonGemms:
                 step, grads = _SLICE, [*_halves(grad_both, _SLICE)]
             self._launch(
                 "gate_up_grad",
-                *(_rows(_readable(grad_y), tile.depth), right, weights),
+                *(_rows(_readable(grad_y), tile.depth), *right, weights),
                 *(*_halves(_readable(both), step), _rows(hidden, step), *grads),
                 *(parts, *self._blocks, width, inner, layout, *self._activation),
             )
         return grad_both, parts.sum(1), hidden
 
-    def matrices_grad(self, grad: Tensor, x: Tensor, scale: float, spared: int = 0) -> Tensor:
+    def matrices_grad(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        experts: range,
+        scale: float,
+        spared: int = 0,
+        out: Tensor | None = None,
+    ) -> Tensor:
         height, width = grad.shape[1], x.shape[1]
-        out = _empty(x, self._experts, height, width)
-        if self._idle:
+        if out is None:
+            out = _empty(x, len(experts), height, width)
+        if self._idle or not experts:
             return out.zero_()
+        if not _suits_tma(out):
+            return out.copy_(self.matrices_grad(grad, x, experts, scale, spared))
         tile = TILES["matrices_grad"]
         columns = tile.fitted(width)
         self._launch(
@@ -123,7 +134,7 @@ class TritonGemms:
             _describe(_readable(grad), tile.depth, BLOCK_ROWS),
             _describe(_readable(x), tile.depth, columns),
             _describe(out, 1, BLOCK_ROWS, columns // 2),
-            *(self._offsets, self._experts, float(scale), height, width),
+            *(self._offsets[experts.start :], len(experts), float(scale), height, width),
             spared=spared,
         )
         return out
@@ -148,11 +159,18 @@ def _halves(both: Tensor, columns: int) -> list[TensorDescriptor]:
     return [_rows(half, columns) for half in both.chunk(2, dim=1)]
 
 
-def _matrices(matrices: Tensor, columns: int, depth: int) -> tuple[TensorDescriptor, str]:
-    """Describes `[L, N, K]` matrices as they lie in memory, and names that layout."""
-    if matrices.stride(2) != 1 and matrices.stride(1) == 1:
-        return _describe(_readable(matrices.mT), 1, depth, columns), "kn"
-    return _describe(_readable(matrices), 1, columns, depth), "nk"
+def _own_and_slots(parts: list[Tensor], *block: int) -> list[TensorDescriptor | None]:
+    return [*(_describe(part, *block) for part in parts), None][:2]
+
+
+def _matrices(
+    matrices: Stack, columns: int, depth: int
+) -> tuple[list[TensorDescriptor | None], str]:
+    """Describes `[L, N, K]` matrices as the first of them lie in memory, and names that layout."""
+    first = matrices.parts[0]
+    if first.stride(2) != 1 and first.stride(1) == 1:
+        return _own_and_slots([*map(_readable, matrices.mT.parts)], 1, depth, columns), "kn"
+    return _own_and_slots([*map(_readable, matrices.parts)], 1, columns, depth), "nk"
 
 
 def _empty(like: Tensor, *shape: int) -> Tensor:
@@ -165,12 +183,14 @@ def _empty(like: Tensor, *shape: int) -> Tensor:
 def _readable(tensor: Tensor) -> Tensor:
     """`tensor`, or a copy if TMA cannot read it where it is."""
     tensor = as_plain("a tensor that the layer saved", tensor)
+    return tensor if _suits_tma(tensor) else _empty(tensor, *tensor.shape).copy_(tensor)
+
+
+def _suits_tma(tensor: Tensor) -> bool:
     *outer, last = tensor.stride()
     size = tensor.element_size()
     spaced = last == 1 and all(step and step * size % _TMA_BYTES == 0 for step in outer)
-    if spaced and tensor.data_ptr() % _TMA_BYTES == 0:
-        return tensor
-    return _empty(tensor, *tensor.shape).copy_(tensor)
+    return spaced and tensor.data_ptr() % _TMA_BYTES == 0
 
 
 def _dense(bias: Tensor | None) -> Tensor | None:

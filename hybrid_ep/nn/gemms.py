@@ -14,6 +14,7 @@ from torch import Tensor
 
 from hybrid_ep.nn.gate import Gate
 from hybrid_ep.nn.plain import PlainGemms
+from hybrid_ep.nn.stack import Stack
 
 BLOCK_ROWS = 128
 """Rows in a tile of the fast path. Dispatch pads each expert to whole tiles, with zeros."""
@@ -23,22 +24,33 @@ class Gemms(Protocol):
     """The GEMMs along one routing. Rows past the last expert's hold anything, in and out."""
 
     def gate_up(
-        self, x: Tensor, matrices: Tensor, bias: Tensor | None, weights: Tensor, keep: bool
+        self, x: Tensor, matrices: Stack, bias: Tensor | None, weights: Tensor, keep: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Gives `hidden`, and with `keep` also `both`, in a layout that is the GEMMs' own."""
 
     def project(
-        self, x: Tensor, matrices: Tensor, bias: Tensor | None = None, weights: Tensor | None = None
+        self, x: Tensor, matrices: Stack, bias: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
         """`x @ matrices[e].T + weights * bias[e]`."""
 
     def gate_up_grad(
-        self, grad_y: Tensor, down: Tensor, both: Tensor, weights: Tensor
+        self, grad_y: Tensor, down: Stack, both: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Gives the gradients of `both` and of `weights`, and `hidden` once more."""
 
-    def matrices_grad(self, grad: Tensor, x: Tensor, scale: float, spared: int = 0) -> Tensor:
-        """`scale * grad.T @ x` over each expert's rows. It leaves `spared` SMs to a transfer."""
+    def matrices_grad(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        experts: range,
+        scale: float,
+        spared: int = 0,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """`scale * grad.T @ x` over the rows of each of `experts`, in `out` if that is given.
+
+        It leaves `spared` SMs to a transfer.
+        """
 
 
 class Path(NamedTuple):

@@ -6,6 +6,9 @@ Matrices move by TMA, which reads zeros and writes nothing beyond a descriptor's
 
 Experts start at multiples of `M` rows, so a block of `M` rows has one expert, `owners[block]`.
 `end` points to the last offset. It says how many blocks are in use, which the host never learns.
+
+`slots` describes the matrices of replica experts, which are numbered after this rank's own. It is
+None where there are none, and the kernel is then compiled without them.
 """
 
 # mypy: allow-untyped-defs
@@ -33,7 +36,7 @@ def _blocks_in_use(end, rows, M: tl.constexpr):
 
 
 @triton.jit
-def _multiply(x, matrices, row, expert, column, DEPTH: tl.constexpr, LAYOUT: tl.constexpr):
+def _multiply(x, matrices, slots, row, expert, column, DEPTH: tl.constexpr, LAYOUT: tl.constexpr):
     """A tile of `x @ matrices[expert].T`.
 
     LAYOUT names the axes of a matrix in memory: "nk", "kn", or "2nk" for two halves, of which the
@@ -42,6 +45,10 @@ def _multiply(x, matrices, row, expert, column, DEPTH: tl.constexpr, LAYOUT: tl.
     M: tl.constexpr = x.block_shape[0]
     K: tl.constexpr = x.block_shape[1]
     N: tl.constexpr = matrices.block_type.numel // K
+    if slots is not None:  # noqa: SIM102
+        if expert >= matrices.shape[0]:
+            expert -= matrices.shape[0]
+            matrices = slots
     total = tl.zeros((M, N), tl.float32)
     for step in range(tl.cdiv(DEPTH, K)):
         left = x.load([row, step * K])
@@ -91,6 +98,7 @@ def _clamped(gate, up, LIMIT: tl.constexpr, SHIFT: tl.constexpr):
 def gate_up(
     x,
     matrices,
+    slots,
     bias,
     weights,
     hidden,
@@ -113,7 +121,7 @@ def gate_up(
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         block, across = _place(tile, blocks, columns)
         row, column, expert = block * M, across * N, tl.load(owners + block)
-        both = _multiply(x, matrices, row, expert, 2 * column, H, LAYOUT)
+        both = _multiply(x, matrices, slots, row, expert, 2 * column, H, LAYOUT)
         if LAYOUT == "2nk":
             gate, up = _halves(both)
         else:
@@ -137,6 +145,7 @@ def gate_up(
 def project(
     x,
     matrices,
+    slots,
     bias,
     weights,
     out,
@@ -154,7 +163,7 @@ def project(
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         block, across = _place(tile, blocks, columns)
         row, column, expert = block * M, across * N, tl.load(owners + block)
-        y = _multiply(x, matrices, row, expert, column, DEPTH, LAYOUT)
+        y = _multiply(x, matrices, slots, row, expert, column, DEPTH, LAYOUT)
         if bias is not None:
             weight = tl.load(weights + row + tl.arange(0, M))[:, None]
             y += weight * _bias(bias + expert * WIDTH, column + tl.arange(0, N), WIDTH, 1)
@@ -209,6 +218,7 @@ def _differentiate(
 def gate_up_grad(
     grad_y,
     matrices,
+    slots,
     weights,
     gates,
     ups,
@@ -238,7 +248,7 @@ def gate_up_grad(
     for tile in range(tl.program_id(0), blocks * columns, tl.num_programs(0)):
         block, across = _place(tile, blocks, columns)
         row, column, expert = block * M, across * N, tl.load(owners + block)
-        grad = _multiply(grad_y, matrices, row, expert, column, H, LAYOUT)
+        grad = _multiply(grad_y, matrices, slots, row, expert, column, H, LAYOUT)
         at = row + tl.arange(0, M)
         weight = tl.load(weights + at)[:, None]
         part = _differentiate(grad, weight, tensors, row, column, ALPHA, LIMIT, SHIFT)

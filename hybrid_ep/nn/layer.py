@@ -11,7 +11,7 @@ from hybrid_ep.nn import schedule, traced
 from hybrid_ep.nn.call import Options, prepare
 from hybrid_ep.nn.gate import SWIGLU, Gate
 from hybrid_ep.nn.local import Matrices
-from hybrid_ep.nn.replicas import Spares
+from hybrid_ep.nn.replicas.passes import forward_turns, spares_in_call
 from hybrid_ep.nn.turns import Turns
 from hybrid_ep.runtime.torch_compat import outside_graph
 
@@ -70,8 +70,8 @@ def apply(
     try:
         call, flat, matrices = prepare(ep, tokens, matrices, options)
     except Exception:
-        spares = None if options.spare_experts == 0 else Spares.made(ep)
-        Turns(schedule.forward_turns(ep, spares), options.low_latency is True).refuse()
+        spares = spares_in_call(ep, options.spare_experts, fixed)
+        Turns(forward_turns(ep, spares), options.low_latency is True).refuse()
         raise
     out = (traced if compiling else schedule).run(call, *flat, matrices)
     return out.view(tokens[0].shape)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hybrid_ep.nn.gate import Gate, activate, differentiate
+from hybrid_ep.nn.stack import Stack
 
 
 class PlainGemms:
@@ -18,27 +19,26 @@ class PlainGemms:
 
     def __init__(self, offsets: Tensor, rows: int, gate: Gate, sms: int) -> None:
         self._offsets, self._rows, self._gate = offsets, rows, gate
-        self._experts = len(offsets) - 1
         self.bounds: list[int] | None = offsets.tolist() if offsets.is_cpu else None
 
     def gate_up(
-        self, x: Tensor, matrices: Tensor, bias: Tensor | None, weights: Tensor, keep: bool
+        self, x: Tensor, matrices: Stack, bias: Tensor | None, weights: Tensor, keep: bool
     ) -> tuple[Tensor, Tensor | None]:
         both = self.project(x, matrices, bias)
         hidden = activate(self._gate, both).mul_(weights[:, None])
         return hidden.to(x.dtype), both if keep else None
 
     def project(
-        self, x: Tensor, matrices: Tensor, bias: Tensor | None = None, weights: Tensor | None = None
+        self, x: Tensor, matrices: Stack, bias: Tensor | None = None, weights: Tensor | None = None
     ) -> Tensor:
         y = self._multiply(x, matrices.mT)
-        if bias is not None and self._experts:
-            added = bias[self._expert_of_row.clamp(max=self._experts - 1)]
+        if bias is not None and len(bias):
+            added = bias[self._expert_of_row.clamp(max=len(bias) - 1)]
             y += added if weights is None else added * weights[:, None]
         return y
 
     def gate_up_grad(
-        self, grad_y: Tensor, down: Tensor, both: Tensor, weights: Tensor
+        self, grad_y: Tensor, down: Stack, both: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         grad, weights = self._multiply(grad_y, down).float(), weights[:, None]
         activation = activate(self._gate, both)
@@ -46,23 +46,37 @@ class PlainGemms:
         hidden = activation.mul_(weights).to(both.dtype)
         return differentiate(self._gate, both, grad.mul_(weights)), grad_weights, hidden
 
-    def matrices_grad(self, grad: Tensor, x: Tensor, scale: float, spared: int = 0) -> Tensor:
-        shape = (self._experts, grad.shape[1], x.shape[1])
-        if has_grouped_kernel(x, shape):
-            out = torch._grouped_mm(grad.contiguous().T, x.contiguous(), self._offsets[1:])
+    def matrices_grad(
+        self,
+        grad: Tensor,
+        x: Tensor,
+        experts: range,
+        scale: float,
+        spared: int = 0,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        shape = (grad.shape[1], x.shape[1])
+        if experts and has_grouped_kernel(x, (experts.stop, *shape)):
+            # Its first group begins at row 0, so the rows of earlier experts make one too.
+            earlier = int(experts.start > 0)
+            ends = self._offsets[experts.start + 1 - earlier : experts.stop + 1]
+            found = torch._grouped_mm(grad.contiguous().T, x.contiguous(), ends)[earlier:]
+            out = found if out is None else out.copy_(found)
         else:
-            out = x.new_empty(shape)
-            for expert, matrix in enumerate(out):
+            out = x.new_empty(len(experts), *shape) if out is None else out
+            for expert, matrix in zip(experts, out, strict=True):
                 torch.mm(self._own(grad, expert).T, self._own(x, expert), out=matrix)
         return out if scale == 1 else out.mul_(scale)
 
-    def _multiply(self, x: Tensor, matrices: Tensor) -> Tensor:
-        if has_grouped_kernel(x, matrices.shape):
-            dense = matrices if matrices.mT.is_contiguous() else matrices.contiguous()
-            return torch._grouped_mm(x.contiguous(), dense, self._offsets[1:])
-        y = x.new_empty(len(x), matrices.shape[2])
+    def _multiply(self, x: Tensor, stack: Stack) -> Tensor:
+        if has_grouped_kernel(x, stack.shape):
+            whole = stack.joined()
+            dense = whole if whole.mT.is_contiguous() else whole.contiguous()
+            return torch._grouped_mm(x.contiguous(), dense, self._offsets[1 : len(stack) + 1])
+        matrices = [matrix for part in stack.parts for matrix in part]
+        y = x.new_empty(len(x), stack.shape[2])
         if self.bounds is not None:
-            for (start, end), matrix in zip(pairwise(self.bounds), matrices, strict=True):
+            for (start, end), matrix in zip(pairwise(self.bounds), matrices, strict=False):
                 torch.mm(x[start:end], matrix, out=y[start:end])
             return y
         product = torch.empty_like(y)

@@ -2,7 +2,8 @@
 
 Forward is dispatch, two GEMMs and a combine. Backward dispatches the output's gradient along the
 same handle, and combines the rows' gradient while it computes those of the matrices. With
-spare slots, each pass first fills them, and backward ends by returning their gradients.
+spare slots, each pass fills them while its rows travel, and backward ends by returning their
+gradients.
 """
 
 from itertools import accumulate
@@ -12,19 +13,15 @@ import torch
 from torch import Tensor
 
 from hybrid_ep.errors import InputError
-from hybrid_ep.executor import Executor
+from hybrid_ep.executor import Dispatched
 from hybrid_ep.nn import local
 from hybrid_ep.nn.call import Call
 from hybrid_ep.nn.gemms import FAST
 from hybrid_ep.nn.overlap import gemms_beside_combine
 from hybrid_ep.nn.plain import PlainGemms
 from hybrid_ep.nn.replicas import Spares
+from hybrid_ep.nn.replicas.passes import Filled, Replicas, forward_turns, slots_for, spares_in_call
 from hybrid_ep.nn.turns import Turns
-
-
-def forward_turns(ep: Executor, spares: Spares | None) -> list[Executor]:
-    """Counts and weights, if there are spares. Then dispatch and combine."""
-    return [ep] * 2 if spares is None else [spares.weights] * 2 + [spares.tokens] * 2
 
 
 def run(call: Call, x: Tensor, ids: Tensor, weights: Tensor, matrices: local.Matrices) -> Tensor:
@@ -37,46 +34,47 @@ class _Layer(torch.autograd.Function):
         ctx: Any, call: Call, tracked: bool, ids: Tensor, x: Tensor, weights: Tensor, *rest: Any
     ) -> Tensor:
         matrices, keep = local.Matrices(*rest), tracked and any(ctx.needs_input_grad)
-        routing, held, loan = call.routing, matrices, None
-        spares = Spares.of(call.ep, call.spares, matrices) if call.spares else None
+        routing, replicas = call.routing, None
+        if call.spares:
+            Spares.of(call.ep, slots_for(call.spares, matrices))
+        fixed = routing["max_rows"] is not None or routing["low_latency"]
+        spares = spares_in_call(call.ep, call.spares, fixed)
         with Turns(forward_turns(call.ep, spares), routing["low_latency"]) as turns:
             if spares is not None:
-                owners = routing["placement"] or call.ep.placement
-                ids, placement, loan = spares.route(turns, ids, owners)
-                call, routing = call._replace(ep=spares.tokens), routing | {"placement": placement}
-                held = loan.fill(turns, matrices)
-            got = turns.take().dispatch(x, ids, weights, **routing)
+                replicas = Replicas(spares, call.ep, turns, ids, routing["placement"], call.spares)
+                ids, routing = replicas.ids, routing | {"placement": replicas.placement}
+            got, filled = _dispatch(call, turns, replicas, matrices, x, ids, weights, **routing)
             assert got.offsets is not None and got.weights is not None
             gemms = call.path.gemms(got.offsets, len(got.x), call.gate, call.sms)
             if isinstance(gemms, PlainGemms) and got.host_counts is not None:
                 gemms.bounds = [0, *accumulate(got.host_counts)]
-            y, both = local.forward(gemms, got.x, got.weights, held, keep)
+            y, both = local.forward(gemms, got.x, got.weights, matrices, keep, _slots(filled))
             out = turns.take().combine(y, got.handle)
         if keep:
-            ctx.call, ctx.gemms, ctx.handle, ctx.loan = call, gemms, got.handle, loan
+            ctx.call, ctx.gemms, ctx.handle = call, gemms, got.handle
+            ctx.replicas = replicas if call.spares else None
             rows = got.x if matrices.gate_up.requires_grad else None
             ctx.save_for_backward(rows, both, got.weights, *matrices)
         return out.detach()  # Autograd would forbid changing it in place, if it were a view.
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-        call, handle, loan = ctx.call, ctx.handle, ctx.loan
+        call, handle, replicas = ctx.call, ctx.handle, ctx.replicas
         wants_x, wants_weights, *wanted = ctx.needs_input_grad[3:]
         owed = [call.ep] * (1 + wants_x + wants_weights)
-        if loan is not None:
-            owed = [loan.executor, *owed, *[loan.executor] * any(wanted)]
+        if replicas is not None:
+            owed = [call.ep, replicas.executor, *owed[1:], *[replicas.executor] * any(wanted)]
         with Turns(owed, call.routing["low_latency"]) as turns:
             # Under checkpointing this recomputes, so it must come before the first turn.
             rows, both, weights, *rest = ctx.saved_tensors
             if torch.is_grad_enabled():
                 raise InputError("the layer has no second derivative: leave out create_graph=True")
             matrices = local.Matrices(*rest)
-            held = matrices if loan is None else loan.fill(turns, matrices)
+            got, filled = _dispatch(call, turns, replicas, matrices, grad_out, handle=handle)
             grads = local.Backward(
-                ctx.gemms,
-                turns.take().dispatch(grad_out, handle=handle).x,
-                *(both, weights, held, tuple(wanted), call.scale),
+                ctx.gemms, got.x, both, weights, matrices, tuple(wanted), call.scale, _slots(filled)
             )
+            del got
             by_row = grads.weights() if wants_weights else None
             pending, beside = None, 0
             if wants_x:
@@ -96,9 +94,31 @@ class _Layer(torch.autograd.Function):
                 grad_x = None if pending is None else pending.wait()
             by_slot = None if by_row is None else turns.take().combine_weights(by_row, handle)
             of_matrices = [gate_up, down, gate_up_bias, down_bias]
-            if loan is not None and any(wanted):
-                of_matrices = loan.settle(turns, of_matrices, matrices)
+            if filled is not None and any(wanted):
+                replicas.settle(turns, filled, matrices, of_matrices)
         return None, None, None, grad_x, by_slot, *of_matrices
+
+
+def _dispatch(
+    call: Call,
+    turns: Turns,
+    replicas: Replicas | None,
+    matrices: local.Matrices,
+    *tensors: Tensor,
+    **options: Any,
+) -> tuple[Dispatched, Filled | None]:
+    if replicas is None:
+        return turns.take().dispatch(*tensors, **options), None
+    pending = turns.take().start_dispatch(*tensors, **options)
+    try:
+        filled = replicas.fill(turns, matrices, pending, call.sms)
+    finally:
+        got = pending.wait()
+    return got, filled
+
+
+def _slots(filled: Filled | None) -> local.Matrices | None:
+    return None if filled is None else filled.matrices
 
 
 def _gemms_beside_combine(call: Call, inner: int) -> int:

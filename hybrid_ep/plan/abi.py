@@ -280,7 +280,6 @@ class DevComm:
     first_rank: int = c("int")
     node_size: int = c("int")
     hidden: int = c("int")
-    experts: int = c("int")
     top_k: int = c("int")
     channel_tokens: int = c("int", "A channel's capacity.")
     streams: int = c("int", "The sources that this rank forwards for, itself included.")
@@ -386,6 +385,7 @@ class KernelArgs:
     align: int = c("int")
     drop: int = c("int")
     placement: int = c("const u32*")
+    experts: int = c("int", "The placement's ids: those of the experts, then of any spare slots.")
     summary: int = c("int*", "rows_needed, counts, offsets.")
 
     summary_out: int = c("int*", "The caller's copy of `summary`, along a handle too.")

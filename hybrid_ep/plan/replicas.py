@@ -14,6 +14,9 @@ SLACK = 25
 """A rank that is above the mean by no more than one part in this many gives nothing away."""
 MOST_COPIES = 64
 """Of one expert. Its weights travel as tokens do, and that is the largest top-k."""
+MOST_IDS = 8192
+"""Of experts and slots together."""
+_FEW_SPARES = 16
 
 
 class Replica(NamedTuple):
@@ -30,6 +33,36 @@ EMPTY = Replica(-1, 0, 0)
 def most_lent(spares: int) -> int:
     """Different experts that one rank lends in a call. It sets the size of their buffer."""
     return 2 * spares
+
+
+def most_copies(cluster: Cluster) -> int:
+    """Of one expert. A plan never gives a rank two, so a domain has room for no more."""
+    return min(max(cluster.node_sizes), MOST_COPIES)
+
+
+def most_spares(experts: int, ranks: int) -> int:
+    """Slots on a rank, for whose ids every executor has room. Few beyond its experts can help."""
+    return min(max(_FEW_SPARES, -(-experts // ranks)), max(0, MOST_IDS - experts) // ranks)
+
+
+def most_ids(experts: int, ranks: int) -> int:
+    return experts + ranks * most_spares(experts, ranks)
+
+
+def loans_of(
+    slots: Sequence[int], own: Sequence[int], most: int, copies: int
+) -> tuple[list[int], list[list[int]]]:
+    """The places among `own` of the experts that lie in `slots`, and the slots of each.
+
+    They are padded with -1, to `most` experts of `copies` slots.
+    """
+    found: dict[int, list[int]] = {}
+    for slot, expert in enumerate(slots):
+        found.setdefault(expert, []).append(slot)
+    places = [place for place, expert in enumerate(own) if expert in found]
+    targets = [found[own[place]] for place in places] + [[]] * (most - len(places))
+    padded = [row + [-1] * (copies - len(row)) for row in targets]
+    return places + [-1] * (most - len(places)), padded
 
 
 def plan_replicas(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from hybrid_ep.plan.abi import Header
 from hybrid_ep.plan.c_layout import round_up, sizeof
 from hybrid_ep.plan.cluster import Cluster
+from hybrid_ep.plan.replicas import most_ids
 from hybrid_ep.plan.shape import Shape
 from hybrid_ep.plan.warps import MOVING
 
@@ -72,11 +73,12 @@ def record_bytes(shape: Shape) -> int:
 def notify_sizes(
     cluster: Cluster, shape: Shape, channels: int, tokens: int, slot_head: int, slot_bytes: int
 ) -> NotifySizes:
-    """For channels of `tokens`, under any placement."""
+    """For channels of `tokens`, under any placement, with spare slots or without."""
+    ids = most_ids(shape.num_experts, cluster.ranks)
     choices_counts = sizeof(Header) + tokens * record_bytes(shape)
-    choices_bytes = round_up(choices_counts + 4 * (shape.num_experts + cluster.ranks), LINE)
+    choices_bytes = round_up(choices_counts + 4 * (ids + cluster.ranks), LINE)
     counts = round_up(channels * (sizeof(Header) + round_up(tokens, 32) // 8), 16)
-    bins = min(shape.num_experts, most_local_experts(cluster.ranks)) + 1
+    bins = min(ids, most_local_experts(cluster.ranks)) + 1
     nbytes = round_up(counts + 4 * channels * bins, LINE)
     return NotifySizes(choices_counts, choices_bytes, counts, nbytes, slot_head, slot_bytes)
 

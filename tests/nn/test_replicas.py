@@ -1,6 +1,7 @@
 """Replica experts: the plan by itself, and the layer with spare slots against a dense one."""
 
 import random
+import re
 from contextlib import nullcontext, suppress
 from functools import partial
 
@@ -13,12 +14,15 @@ from torch.utils.checkpoint import checkpoint
 
 from hybrid_ep import ConfigError, Error, InputError, PeerError
 from hybrid_ep.analysis.recording import read_routing
-from hybrid_ep.nn import Experts
+from hybrid_ep.nn import Experts, ReplicaPlan
+from hybrid_ep.nn.replicas import Spares, packing, routing
+from hybrid_ep.nn.replicas.balance import Balance
+from hybrid_ep.nn.replicas.routing import Counts, DeviceRouter, Router
 from hybrid_ep.nn.sharding import local_of
 from hybrid_ep.plan import Cluster, Placement
 from hybrid_ep.plan.replicas import EMPTY, most_lent, plan_replicas
 from tests.nn.dense import GPT_OSS, Problem
-from tests.nn.test_kernels import compiled_for_hopper, interpreted
+from tests.nn.test_kernels import compiled_for_hopper, interpreted, problem_of
 from tests.nn.test_layer import one_bed, room, same_bits
 
 NODE = Cluster((8,))
@@ -82,34 +86,54 @@ def test_any_plan_is_sound(seed):
         assert len({e for e, _, rows in plan if rows and owners[e] == rank}) <= most_lent(spares)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_kernel_makes_the_hosts_plan(device):
-    from hybrid_ep.nn.replicas.kernel import plan_on_device
+def routed(kind, ids, owners, rank, cluster, spares, device, arrived=1):
+    """What a rank makes of all ranks' `ids`."""
+    router = kind(owners, rank, cluster, spares, device)
+    totals = torch.zeros(cluster.ranks, len(owners) + 3, dtype=torch.int32, device=device)
+    totals[:, : len(owners)] = torch.stack(
+        [own[(own >= 0) & (own < len(owners))].bincount(minlength=len(owners)) for own in ids]
+    )
+    own, computed = ids[rank].to(device), torch.zeros(len(owners), dtype=torch.int64, device=device)
+    counted = router.count(own, totals[rank].zero_())
+    tables = router.plan(Counts(totals, totals.new_tensor([arrived]), 1), computed)
+    return [t.tolist() for t in (totals, *tables, computed, router.reroute(own, counted, tables))]
 
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_kernels_route_as_the_host_does(device, monkeypatch):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    monkeypatch.setattr(routing, "_BLOCK_IDS", 256)
     owners = list(Placement.contiguous(32, 8).owners)
-    cases = [(totals, owners, NODE, 4) for totals in recorded()]
-    cases += map(situation, range(4 if device == "cuda" else 20))
-    for totals, owners, cluster, spares in cases:
-        tables = (totals, owners, np.cumsum([0, *cluster.node_sizes]))
-        tensors = [torch.tensor(table, dtype=torch.int32, device=device) for table in tables]
-        with interpreted() if device == "cpu" else nullcontext():
-            found = plan_on_device(*tensors, cluster, spares).T.tolist()
-        assert found == list(map(list, plan_replicas(totals, owners, cluster, spares)))
+    cases = [(torch.tensor(layer).long(), owners, NODE, 4) for layer in read_routing().ids[1:3]]
+    for seed in range(2 if device == "cuda" else 12):
+        totals, owners, cluster, spares = situation(seed)
+        odds = torch.tensor([20.0, *totals, 5])  # Of -1, of each expert, and of an id too large.
+        seeded = torch.Generator().manual_seed(seed)
+        sizes = [300 * (seed != rank) for rank in range(cluster.ranks)]
+        ids = [odds.multinomial(301, True, generator=seeded)[:size].int() - 1 for size in sizes]
+        cases.append(([own.view(-1, 3) for own in ids], owners, cluster, spares))
+    for number, (ids, owners, cluster, spares) in enumerate(cases):
+        for rank, arrived in {(number % cluster.ranks, 1), (0, number != 3)}:
+            given = (ids, owners, rank, cluster, spares)
+            with interpreted() if device == "cpu" else nullcontext():
+                found = routed(DeviceRouter, *given, torch.device(device), arrived)
+            assert found == routed(Router, *given, torch.device("cpu"), arrived)
 
 
-def test_the_kernel_compiles_for_hopper():
-    from hybrid_ep.nn.replicas.kernel import plan_on_device
-
-    tables = [torch.zeros(size, dtype=torch.int32) for size in (128, 128, 2)]
+def test_the_kernels_compile_for_hopper(monkeypatch):
+    monkeypatch.setattr(routing, "has_kernels", lambda _: True)
+    owners, ids = list(Placement.contiguous(128, 8).owners), torch.zeros(8, 64, 8).long()
     with compiled_for_hopper() as built:
-        plan_on_device(*tables, NODE, 4)
-    assert "sm_90" in built["_plan"].asm["ptx"]
+        routed(DeviceRouter, ids, owners, 0, NODE, 4, torch.device("cpu"))
+        packing.add(torch.empty(2, 8192), torch.zeros(1).int(), torch.empty(1, 8192))
+    assert set(built) == {"count", "plan", "reroute", "move"}
+    assert not any(re.search(r"\b(atom|red)\.\S*f(16|32)", k.asm["ptx"]) for k in built.values())
 
 
 @pytest.mark.parametrize("spares", [1, 3])
 def test_any_skew_gives_the_dense_result(world, spares):
+    """The beds vary the topology."""
     ep, draw = world.executor(), random.Random(spares)
     for seed in range(6):
         placement = [draw.randrange(ep.ranks) for _ in ep.placement] if seed % 2 else None
@@ -122,15 +146,102 @@ def test_any_skew_gives_the_dense_result(world, spares):
         if options.get("low_latency") and problem.routing == "one_expert":
             options = {}  # Its room is for distinct ids.
         found = problem.run(spare_experts=spares, **options)
-        assert same_bits(found, problem.step(spare_experts=spares, **options))
+        with pytest.MonkeyPatch.context() as patch:
+            if ep.rank % 2:  # As on a GPU whose host has not yet seen the plan.
+                patch.setattr(Balance, "_known", lambda _: None)
+            assert same_bits(found, problem.step(spare_experts=spares, **options))
     ep.check()
+
+
+@pytest.mark.beds("torch:1x4:cpu")
+@pytest.mark.parametrize("seed", range(4))
+def test_any_topology_gives_the_dense_result(world, seed):
+    draw, size = random.Random(seed), (4, 3, 2, 1)[seed]
+    topology = world.topology(nodes=-(-world.size // size), ranks_per_node=size)
+    ep = world.executor(topology=topology, num_experts=draw.randint(4, 12))
+    spares = draw.randint(1, 4)
+    for routing_kind in ("skewed", "one_expert"):
+        Problem(ep, routing=routing_kind, seed=seed).run(spare_experts=spares)
+
+
+@pytest.mark.beds("torch:1x2:cpu")
+@pytest.mark.parametrize("shape", ["gpt_oss", "odd"])
+def test_the_fast_path_reads_slots_where_they_lie(world, shape, monkeypatch):
+    """The rank that borrows has experts of its own too."""
+    monkeypatch.setattr(routing, "has_kernels", lambda _: True)
+    problem = problem_of(
+        world, shape, torch.float16, [40], routing="skewed", placement=[0] * 4 + [1]
+    )
+    with interpreted():
+        problem.run(sms=3, spare_experts=2)
+    assert world.gather(problem.ep.stats()["expert_rows"])[1][:4] != [0] * 4
+
+
+def test_balanced_routing_moves_no_weights(world):
+    ep = world.executor(num_experts=3 * world.size)
+    problem = Problem(ep, tokens=[4 * ep.ranks])
+    for _, ids, _, _ in problem.batches:
+        ids.copy_(torch.arange(ids.numel()).view_as(ids) % ep.num_experts)
+    assert same_bits(problem.run(spare_experts=2), problem.step())
+    carried = Spares.made(ep).courier.ep.stats()
+    assert sum(carried["expert_rows"]) == ep.ranks, "a row of counts from each rank, and no more"
+
+
+def test_a_recording_has_the_callers_ids(world, tmp_path):
+    ep, path = world.executor(), world.gather(tmp_path / "routing.npz")[0]
+    problem = Problem(ep, routing="one_expert", tokens=[9])
+    problem.run(spare_experts=1)
+    with ep.record_routing(path):
+        problem.run(spare_experts=1)
+        problem.run()
+    assert np.load(path)["topk_ids"].tolist() == [[b[1].tolist() for b in problem.batches]] * 2
+
+
+@pytest.mark.parametrize("grad_dtype", [None, torch.float32], ids=str)
+def test_a_caller_with_its_own_gemms(world, grad_dtype):
+    """An expert multiplies by a matrix and by an FP8 factor, which takes no gradient."""
+    ep = world.executor()
+    problem, own = Problem(ep, 72, routing="skewed"), ep.local_experts
+    x, ids, *_ = (t if t is None else t.detach() for t in problem.inputs())
+    matrices, factors = problem.matrices[0].sign(), torch.arange(ep.num_experts) % 3 + 1.0
+    weights = [matrices[own].bfloat16(), factors[own].to(torch.float8_e4m3fn)]
+    weights = [tensor.to(ep.device) for tensor in weights]
+
+    plan = ReplicaPlan(ep, ids, weights, 2, grad_dtype=grad_dtype)
+    pending = ep.start_dispatch(x, plan.topk_ids, placement=plan.placement)
+    slots = plan.copy_weights(weights)
+    got = pending.wait()
+    experts = [expert for part in (weights, slots) for expert in zip(*part, strict=True)]
+    groups = zip(got.x.float().split(got.host_counts), experts, strict=True)
+    y = torch.cat([rows @ m.float() * f.float() for rows, (m, f) in groups])
+    found = ep.combine(y.to(ep.dtype), got.handle).float().cpu()
+    each = torch.einsum("th,tkhi,tk->ti", x.float().cpu(), matrices[ids.cpu()], factors[ids.cpu()])
+    assert (found - each).abs().max() <= 0.02 * each.abs().max()
+
+    held = [*own, *plan.slot_experts[ep.rank].tolist()]
+    assert [expert >= 0 for expert in held[-2:]] == [rows > 0 for rows in got.host_counts[-2:]]
+    counts = torch.tensor(got.host_counts, dtype=grad_dtype or ep.dtype, device=ep.device)
+    grads, slot_grads = (counts[:, None, None] * torch.ones_like(weights[0][0])).split(
+        [len(own), 2]
+    )
+    plan.return_grads([slot_grads, None], [grads, None])
+    totals = torch.cat([batch[1] for batch in problem.batches]).flatten().bincount()
+    assert grads.flatten(1).unique(dim=1).flatten().tolist() == totals[own].tolist()
+
+    with pytest.raises(Error, match="slot_grads must be a list of 2" if ep.rank else "rank"):
+        plan.return_grads([slot_grads, None][ep.rank > 0 :], [grads, None])
+        ep.check()
+    with suppress(Error):
+        ep.check()
+    with pytest.raises(InputError, match=r"weights\[0\] has shape"):
+        ReplicaPlan(ep, ids, [weights[0][1:]], 2)
 
 
 def test_the_executor_accounts_for_its_spares(world):
     ep = world.executor()
     problem, before = Problem(ep, routing="one_expert", tokens=[48]), ep.memory_bytes
     problem.layer(*problem.inputs(), spare_experts=1)
-    assert ep.memory_bytes > before or not before
+    assert ep.memory_bytes > before + 3 * 24 * ep.hidden * 2 or not before
     rows = world.gather(ep.stats()["expert_rows"])
     domain = world.cluster.nodes[-1]
     share = room(ep) // len(domain)
@@ -183,6 +294,12 @@ def test_an_optimiser_takes_the_same_steps(world):
     torch.testing.assert_close(*ends)
 
 
+@one_bed
+def test_modules_that_disagree_are_refused(world):
+    with pytest.raises(ConfigError, match="spare_experts=0, and the first rank has 2"):
+        Experts(world.shared(), 8, spare_experts=0 if world.rank else 2)
+
+
 def test_ranks_that_disagree_are_told(world):
     ep = world.executor()
     problem = Problem(ep, routing="skewed")
@@ -203,6 +320,9 @@ def test_ranks_that_disagree_are_told(world):
     (kind, message), (theirs, _), *_ = errors(1, 2)
     assert (kind, theirs) == (InputError, PeerError) and "share its spare_experts=2" in message
     problem.run(spare_experts=2)
+    assert {kind for kind, _ in errors(0, 2)} == {PeerError}
+    problem.run(spare_experts=2)
+    problem.run()
     inputs = problem.inputs()
     inputs[1][0, 0] = ep.num_experts
     assert {kind for kind, _ in errors(2, 2, inputs)} == {InputError}

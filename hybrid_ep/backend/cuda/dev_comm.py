@@ -14,6 +14,7 @@ from hybrid_ep.backend.interface import Context
 from hybrid_ep.plan import Cluster, Workspace
 from hybrid_ep.plan.abi import Counters, DevComm, Epochs
 from hybrid_ep.plan.c_layout import sizeof
+from hybrid_ep.plan.replicas import most_ids
 
 FIRST_EPOCH = 0
 """Where the calls' count starts. Tests move it to just below the wrap."""
@@ -36,7 +37,8 @@ class DevComms:
         most_channels = max(plan.sms, tuning.decode_sms)
         words = sizeof(Epochs) // 8 * most_channels
         self.epochs = self.table([[FIRST_EPOCH] * words] * workspaces)
-        self._totals = self.table([0] * (len(_COUNTERS) + shape.num_experts + cluster.ranks))
+        self._ids = most_ids(shape.num_experts, cluster.ranks)
+        self._totals = self.table([0] * (len(_COUNTERS) + self._ids + cluster.ranks))
         counters, expert_rows, waited = self._split(self._totals)
         self._region = region
         self._regions = self.table([region.addresses[member] for member in self._members])
@@ -51,7 +53,6 @@ class DevComms:
             first_rank=self._members.start,
             node_size=len(self._members),
             hidden=shape.hidden,
-            experts=shape.num_experts,
             top_k=shape.top_k,
             chunk_tokens=tuning.chunk_tokens,
             rail_depth=tuning.rail_depth,
@@ -116,13 +117,12 @@ class DevComms:
         stats: dict[str, Any] = {"dispatch": {}, "combine": {}}
         for (call, name), total in zip(_COUNTERS, counters.tolist(), strict=True):
             stats[call][f"{name}_rows"] = total
-        stats["expert_rows"] = expert_rows.tolist()
+        stats["expert_rows"] = expert_rows[: self._context.plan.shape.num_experts].tolist()
         stats["wait_seconds"] = [nanoseconds / 1e9 for nanoseconds in waited.tolist()]
         return stats
 
     def _split(self, totals: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        plan = self._context.plan
-        return totals.split_with_sizes([len(_COUNTERS), plan.shape.num_experts, plan.cluster.ranks])
+        return totals.split_with_sizes([len(_COUNTERS), self._ids, self._context.peers.size])
 
     def _comm_for(self, workspace: int, peers: PeerTables) -> DevComm:
         memory = self._context.plan.memory

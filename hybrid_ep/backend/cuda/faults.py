@@ -11,6 +11,7 @@ from hybrid_ep.jit import wait_word
 from hybrid_ep.plan import abi
 from hybrid_ep.plan.abi import Fault, FaultRecord, SkipReason
 from hybrid_ep.plan.c_layout import offsetof, sizeof
+from hybrid_ep.plan.replicas import most_ids
 
 STEPS = tuple(step.name.lower().replace("_", " ") for step in abi.Step)
 _ABORT, _FAULT, _CALL_ID, _SKIPPED, _ROWS, _ENTRIES = (
@@ -37,7 +38,7 @@ class HostReport:
     def __init__(
         self, allocate: Callable[[int], HostWords], rank: int, ranks: int, experts: int
     ) -> None:
-        self._memory = allocate(_WORDS + ranks + experts)
+        self._memory = allocate(_WORDS + ranks + most_ids(experts, ranks))
         self._words = self._memory.array.data.cast("B").cast("Q")
         self._rank, self._ranks, self._experts = rank, ranks, experts
         self.call_ids = count(1)

@@ -64,6 +64,7 @@ class CudaDispatch(_CudaCall):
         )
         if call.routing is None:
             args.routes, args.align, args.drop = True, spec.align, spec.drop
+            args.experts = len(spec.placement.owners)
         if fp8 is not None:
             args.fp8 = fp8.cast * abi.CAST | fp8.round_scale * abi.ROUND_SCALE
             args.fp8 |= output_spec.packs_scales * abi.PACK_SCALES | fp8.swizzled * abi.SWIZZLE

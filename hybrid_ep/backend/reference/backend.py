@@ -186,7 +186,7 @@ class TorchBackend(Maskable):
         assert call.ids is not None
         ids = call.ids.long()
         signature, fault = _signature_of(call.turn, call.global_scale)
-        if bad_id := self._bad_id(ids):
+        if bad_id := self._bad_id(ids, len(call.spec.placement.owners)):
             signature, fault = SkipReason.BAD_ID, bad_id
         router = Router(self._cluster, self._rank, call.spec, ids if fault is None else ids[:0])
         objection, received = self._handshake.take(signature, router.counts())
@@ -310,9 +310,9 @@ class TorchBackend(Maskable):
         objection, _ = self._handshake.take(signature)
         return fault or objection
 
-    def _bad_id(self, ids: torch.Tensor) -> InputError | None:
+    def _bad_id(self, ids: torch.Tensor, known: int) -> InputError | None:
         experts = self._shape.num_experts
-        allowed = ids.clamp(-1, experts - 1)
+        allowed = ids.clamp(-1, known - 1)
         if torch.equal(ids, allowed):
             return None
         token, slot = (ids != allowed).nonzero()[0].tolist()
@@ -340,7 +340,8 @@ class TorchBackend(Maskable):
         self._moved["dispatch"]["dropped_rows"] += permutation.dropped
         experts = spec.placement.experts[self._rank]
         for expert, rows in zip(experts, permutation.demand, strict=True):
-            self._expert_rows[expert] += rows
+            if expert < self._shape.num_experts:  # Else it is a spare slot.
+                self._expert_rows[expert] += rows
 
 
 def _signature_of(turn: Turn, global_scale: torch.Tensor | None) -> tuple[int, Error | None]:

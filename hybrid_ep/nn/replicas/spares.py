@@ -1,70 +1,64 @@
-"""An executor's spare slots, and one call's use of them.
+"""An executor's spare slots, which all of its layers share."""
 
-Two more executors do the moving. One takes the tokens, and has an id for every slot besides those
-of the experts. The other takes counts and weights, cut into rows: lending an expert is a dispatch
-to its slots, and returning their gradients is the combine along it, in that call's fixed order.
-"""
-
-from contextlib import ExitStack
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from hybrid_ep.errors import ConfigError, InputError, PeerError
-from hybrid_ep.executor import Executor, Handle
+from hybrid_ep.executor import Executor
 from hybrid_ep.executor.companion import (
     Companion,
     companion_of,
     gather,
-    is_recording,
+    record,
     set_companion,
     sibling,
 )
-from hybrid_ep.nn.local import Matrices
-from hybrid_ep.nn.replicas.routing import Router
+from hybrid_ep.nn.replicas import routing
+from hybrid_ep.nn.replicas.balance import Balance
+from hybrid_ep.nn.replicas.courier import Courier
+from hybrid_ep.nn.replicas.packing import ROW_BYTES, Packing
 from hybrid_ep.nn.turns import Turns
-from hybrid_ep.plan.limits import LIMITS
-from hybrid_ep.plan.replicas import MOST_COPIES, most_lent
+from hybrid_ep.plan.limits import make_placement
+from hybrid_ep.plan.replicas import most_copies, most_lent, most_spares
 
-_WIDTH = 4096
-"""Values in a row of weights."""
+
+class Slots(NamedTuple):
+    """`number` on each rank, each for an expert that is packed so, with gradients in `dtype`."""
+
+    number: int
+    packing: Packing
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        parts = ", ".join(f"{list(shape)} {dtype}" for shape, dtype in self.packing.parts)
+        return f"spare_experts={self.number} of {parts}, with gradients in {self.dtype}"
 
 
 class Spares(Companion):
-    """`count` slots on each rank, each for an expert of `values` values in `dtype`."""
+    """Tokens travel on the executor itself. Counts and weights take the `courier`'s."""
 
-    def __init__(self, ep: Executor, count: int, values: int, dtype: torch.dtype) -> None:
-        self.count, self.size = count, (values, dtype)
-        self._cluster, self._routers = ep.plan.cluster, dict[tuple[int, ...], Router]()
+    def __init__(self, ep: Executor, slots: Slots) -> None:
+        self.slots, self.slot_ids = slots, ep.ranks * slots.number
+        self._cluster, self._routers = ep.plan.cluster, dict[tuple[int, ...], routing.Router]()
         with torch.inference_mode(False):  # A later call may train.
             self._computed = torch.zeros(ep.num_experts, dtype=torch.int64, device=ep.device)
-        self.expert_rows = -(-values // _WIDTH)
-        self._count_rows = -(-4 * ep.num_experts // (_WIDTH * dtype.itemsize))
-        copies = min(ep.ranks, MOST_COPIES)
-        first_slots = [rank * count for rank in range(ep.ranks)] + [-1] * (-ep.ranks % copies)
+        self._count_rows = -(-4 * ep.num_experts // ROW_BYTES)
+        copies = most_copies(self._cluster)
+        first_slots = [*range(0, self.slot_ids, slots.number), *[-1] * (-ep.ranks % copies)]
         everyone = torch.tensor(first_slots, device=ep.device).view(-1, copies)
         self._to_everyone = everyone.repeat_interleave(self._count_rows, 0)
-        with ExitStack() as on_failure:
-            self.weights = on_failure.enter_context(
-                sibling(
-                    ep,
-                    hidden=_WIDTH,
-                    num_experts=ep.ranks * count,
-                    top_k=copies,
-                    max_tokens=max(most_lent(count) * self.expert_rows, len(self._to_everyone)),
-                    dtype=dtype,
-                )
-            )
-            same = ("hidden", "top_k", "max_tokens", "decode_tokens", "dtype")
-            self.tokens = sibling(
-                ep,
-                num_experts=ep.num_experts + ep.ranks * count,
-                placement=self._router(ep.placement, ep).placement,
-                **{name: getattr(ep, name) for name in same},
-            )
-            on_failure.pop_all()
+        carrier = sibling(
+            ep,
+            hidden=ROW_BYTES // slots.dtype.itemsize,
+            num_experts=self.slot_ids,
+            top_k=copies,
+            max_tokens=max(most_lent(slots.number) * slots.packing.rows, len(self._to_everyone)),
+            dtype=slots.dtype,
+        )
+        self.courier = Courier(carrier, slots.packing.rows)
 
     @staticmethod
     def made(ep: Executor) -> "Spares | None":
@@ -72,138 +66,98 @@ class Spares(Companion):
         return companion if isinstance(companion, Spares) else None
 
     @classmethod
-    def check_call(cls, ep: Executor, count: int, matrices: Matrices) -> None:
-        if ep.masking or is_recording(ep):
-            raise InputError("spare_experts works with neither masking nor record_routing")
-        most = (LIMITS["num_experts"][1] - ep.num_experts) // ep.ranks
-        if count > most:
-            raise InputError(f"spare_experts={count} makes too many experts: give at most {most}")
-        spares, asked = cls.made(ep), (count, *_size_of(matrices))
-        if spares is not None and asked != (spares.count, *spares.size):
+    def check_call(
+        cls, ep: Executor, slots: Slots, ids: Tensor, placement: Sequence[int] | None
+    ) -> None:
+        """The plan reads the ids and the placement before the executor has seen them."""
+        if ids.dtype not in (torch.int64, torch.int32, torch.int16) or ids.device != ep.device:
             raise InputError(
-                f"this call wants {_described(*asked)}, but all layers of an executor share its "
-                f"{_described(spares.count, *spares.size)}: use another executor for this layer"
+                f"topk_ids are {ids.dtype} on {ids.device}: "
+                f"give int16, int32 or int64 on {ep.device}"
+            )
+        if ids.dim() != 2 or ids.shape[1] > ep.top_k:
+            raise InputError(
+                f"topk_ids has shape {list(ids.shape)}, but must be [tokens, at most {ep.top_k}]"
+            )
+        spares = cls.made(ep)
+        if placement is not None and (spares is None or tuple(placement) not in spares._routers):
+            make_placement(tuple(placement), ep.num_experts, ep.ranks, InputError)
+        if ep.masking:
+            raise InputError("spare_experts needs an executor that was constructed without masking")
+        if slots.number > (most := most_spares(ep.num_experts, ep.ranks)):
+            raise InputError(
+                f"spare_experts={slots.number} is too many for {ep.num_experts} experts on "
+                f"{ep.ranks} ranks: give at most {most}"
+            )
+        if spares is not None and _key(slots) != _key(spares.slots):
+            raise InputError(
+                f"this call wants {slots}, but all layers of an executor share its "
+                f"{spares.slots}: use another executor for this layer"
             )
 
     @classmethod
-    def of(cls, ep: Executor, count: int, matrices: Matrices) -> "Spares":
+    def of(cls, ep: Executor, slots: Slots) -> "Spares":
         """Makes them on first use, which is collective."""
         spares = cls.made(ep)
         if spares is None:
-            _agree(ep, (count, *_size_of(matrices)))
-            set_companion(ep, spares := cls(ep, count, *_size_of(matrices)))
+            _agree(ep, slots)
+            set_companion(ep, spares := cls(ep, slots))
         return spares
 
-    def route(
-        self, turns: Turns, ids: Tensor, placement: list[int]
-    ) -> tuple[Tensor, list[int], "Loan"]:
-        """Trades counts and plans. Gives the new ids, their placement, and this rank's part."""
-        weights, router = self.weights, self._router(placement, self.weights)
-        sorted_ids = router.sort(ids)
-        counts = self._gather(turns, sorted_ids[2].diff().int())
-        plan = router.plan(counts)
-        expert, _, rows = plan[:, weights.rank * self.count :][:, : self.count]
-        self._computed.index_add_(0, expert.clamp(min=0), rows.long())
-        loan = Loan(self, *router.lent(plan, most_lent(self.count), weights.top_k))
-        return router.reroute(sorted_ids, counts, plan).view(ids.shape), router.placement, loan
+    def balance(
+        self, ep: Executor, turns: Turns, ids: Tensor, placement: Sequence[int] | None
+    ) -> Balance:
+        """Trades counts, which takes a turn, and plans."""
+        router, ids = self._router(placement or ep.placement), ids.contiguous()
+        carrier, everyone = self.courier.ep, self._to_everyone
+        record(ep, ids)
+        own = torch.zeros(self._count_rows * ROW_BYTES // 4, dtype=torch.int32, device=ids.device)
+        counted = router.count(ids, own)
+        rows = own.view(carrier.dtype).expand(len(everyone) // self._count_rows, -1)
+        expected = ep.ranks * self._count_rows
+        got = turns.take().dispatch(rows.reshape(len(everyone), -1), everyone, max_rows=expected)
+        counts = routing.Counts(got.x.view(torch.int32).view(ep.ranks, -1), got.counts, expected)
+        tables = router.plan(counts, self._computed)
+        return Balance(router, router.reroute(ids, counted, tables), tables, ep.rank)
+
+    def idle(self, turns: Turns) -> None:
+        """Takes a turn in a way that no call with spares does."""
+        ep = self.courier.ep
+        nothing = torch.empty(0, ep.hidden, dtype=ep.dtype, device=ep.device)
+        turns.take().dispatch(nothing, self._to_everyone[:0], layout="plain", max_rows=0)
 
     def memory_bytes(self) -> int:
-        return self.tokens.memory_bytes + self.weights.memory_bytes
+        return self.courier.ep.memory_bytes
 
     def add_stats(self, stats: dict[str, Any]) -> dict[str, Any]:
-        """The tokens' rows alone. A slot's rows count for the expert that it held."""
-        more = self.tokens.stats()
-        for call in ("dispatch", "combine"):
-            stats[call] = {key: rows + more[call][key] for key, rows in stats[call].items()}
+        """A slot's rows count for the expert that it held. Ranks also wait to trade counts."""
+        more = self.courier.ep.stats() | {"expert_rows": self._computed.tolist()}
         for key in ("expert_rows", "wait_seconds"):
-            stats[key] = list(map(sum, zip(stats[key], more[key], strict=False)))
-        in_slots = zip(stats["expert_rows"], self._computed.tolist(), strict=True)
-        return stats | {"expert_rows": list(map(sum, in_slots))}
+            stats[key] = list(map(sum, zip(stats[key], more[key], strict=True)))
+        return stats
 
     def check(self) -> None:
-        try:
-            self.weights.check()
-        finally:
-            self.tokens.check()
+        self.courier.ep.check()
 
     def close(self) -> None:
-        self.tokens.close()
-        self.weights.close()
+        self.courier.ep.close()
 
-    def _gather(self, turns: Turns, counts: Tensor) -> Tensor:
-        """Every rank's counts. Their bytes travel as rows, to the first slot of each rank."""
-        ep, ids = self.weights, self._to_everyone
-        words = self._count_rows * _WIDTH * ep.dtype.itemsize // 4
-        rows = pad(counts, (0, words - len(counts))).view(ep.dtype).view(-1, _WIDTH)
-        rows = rows.repeat(len(ids) // len(rows), 1)
-        got = turns.take().dispatch(rows, ids, max_rows=ep.ranks * self._count_rows)
-        everyones = got.x.view(torch.int32).view(ep.ranks, -1)[:, : len(counts)]
-        # A call that a peer refused delivers anything, and is reported only later.
-        return everyones.clamp(0, self.tokens.max_tokens * self.tokens.top_k)
-
-    def _router(self, placement: list[int], ep: Executor) -> Router:
-        if (key := tuple(placement)) not in self._routers:
-            self._routers[key] = Router(list(key), ep.rank, self._cluster, self.count, ep.device)
+    def _router(self, owners: Sequence[int]) -> routing.Router:
+        if (key := tuple(owners)) not in self._routers:
+            ep = self.courier.ep
+            kind = routing.DeviceRouter if routing.has_kernels(ep.device) else routing.Router
+            with torch.inference_mode(False):
+                self._routers[key] = kind(
+                    list(key), ep.rank, self._cluster, self.slots.number, ep.device
+                )
         return self._routers[key]
 
 
-class Loan:
-    """The experts that this rank lends in one call: those at `places` go to their `slots`.
-
-    The slots keep nothing between passes. Backward fills them again, from the matrices that
-    autograd saved, so any number of calls may be alive.
-    """
-
-    def __init__(self, spares: Spares, places: Tensor, slots: Tensor) -> None:
-        self._spares, self._places, self._slots = spares, places, slots
-        self._handle: Handle | None = None
-        self.executor = spares.weights
-
-    def fill(self, turns: Turns, matrices: Matrices) -> Matrices:
-        """This rank's experts, and after them its slots'. An empty slot holds anything."""
-        spares = self._spares
-        rows = self._rows([m[self._places] for m in matrices if m is not None])
-        if self._handle is None:
-            ids = self._slots.repeat_interleave(spares.expert_rows, 0)
-            got = turns.take().dispatch(rows, ids, max_rows=spares.count * spares.expert_rows)
-            self._handle = got.handle
-        else:
-            got = turns.take().dispatch(rows, handle=self._handle)
-        borrowed = iter(self._parts(got.x, [m for m in matrices if m is not None]))
-        return Matrices(*[m if m is None else torch.cat([m, next(borrowed)]) for m in matrices])  # type: ignore[arg-type]
-
-    def settle(self, turns: Turns, grads: list[Tensor | None], like: Matrices) -> list[Any]:
-        """From the gradients of what `fill` gave to those of this rank's own experts, `like`."""
-        assert self._handle is not None
-        own, count = len(like.down), self._spares.count
-        pairs = [(grad, m) for grad, m in zip(grads, like, strict=True) if m is not None]
-        borrowed = [m.new_zeros(count, *m.shape[1:]) if g is None else g[own:] for g, m in pairs]
-        returned = turns.take().combine(self._rows(borrowed), self._handle)
-        for (grad, _), part in zip(pairs, self._parts(returned, borrowed), strict=True):
-            if grad is not None:
-                grad[self._places] += part
-        return [None if grad is None else grad[:own] for grad in grads]
-
-    def _rows(self, parts: list[Tensor]) -> Tensor:
-        flat = [part.flatten(1) for part in parts]
-        spare = self._spares.expert_rows * _WIDTH - self._spares.size[0]
-        return torch.cat([*flat, flat[0].new_zeros(len(flat[0]), spare)], 1).view(-1, _WIDTH)
-
-    def _parts(self, rows: Tensor, like: list[Tensor]) -> list[Tensor]:
-        flat = rows.view(-1, self._spares.expert_rows * _WIDTH)[:, : self._spares.size[0]]
-        parts = flat.split([m.shape[1:].numel() for m in like], 1)
-        return [part.unflatten(1, m.shape[1:]) for part, m in zip(parts, like, strict=True)]
+def _key(slots: Slots) -> tuple[object, ...]:
+    return slots.number, slots.packing.parts, slots.dtype
 
 
-def _size_of(matrices: Matrices) -> tuple[int, torch.dtype]:
-    return sum(m.shape[1:].numel() for m in matrices if m is not None), matrices.down.dtype
-
-
-def _described(count: int, values: int, dtype: torch.dtype) -> str:
-    return f"spare_experts={count} of {values:,} values in {dtype}"
-
-
-def _agree(ep: Executor, asked: tuple[int, int, torch.dtype]) -> None:
+def _agree(ep: Executor, slots: Slots) -> None:
     """Takes a forward pass's turns in a way that none does, so a rank that makes one is seen."""
     nothing = torch.empty(0, ep.hidden, dtype=ep.dtype, device=ep.device)
     try:
@@ -211,9 +165,9 @@ def _agree(ep: Executor, asked: tuple[int, int, torch.dtype]) -> None:
             got = turns.take().dispatch(nothing, nothing[:, :1].long(), layout="plain")
             turns.take().combine(got.x, got.handle)
     except PeerError as error:
-        hint = f"{error}. All ranks must give the same spare_experts, which is {asked[0]} here"
+        hint = f"{error}. All ranks must give the same spare_experts, which is {slots.number} here"
         raise PeerError(hint, error.ranks) from None
-    everyones = gather(ep, _described(*asked), "the first call with spare_experts")
+    everyones = gather(ep, str(slots), "the first call with spare_experts")
     for rank, theirs in enumerate(everyones):
         if theirs != everyones[0]:
             raise ConfigError(
