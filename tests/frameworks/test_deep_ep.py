@@ -145,7 +145,7 @@ def test_options_that_are_not_offered_are_named(world):
     batch, flag = Batch(world), torch.zeros(world.size, device=world.device)
     for kind, option in [
         (deep_ep.Buffer, {"comm": object()}),
-        (deep_ep.EPBuffer, {"lb_allocation_plan_or_num_bytes": 1}),
+        (deep_ep.EPBuffer, {"lb_allocation_plan_or_num_bytes": -1}),
     ]:
         with pytest.raises(ConfigError, match=next(iter(option))):
             kind(None, **option)

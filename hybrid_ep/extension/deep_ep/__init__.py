@@ -7,9 +7,11 @@ from hybrid_ep.extension.deep_ep.elastic_handle import EPHandle
 from hybrid_ep.extension.deep_ep.events import EventHandle, EventOverlap
 from hybrid_ep.extension.deep_ep.hybrid import HybridEPBuffer
 from hybrid_ep.extension.deep_ep.module_paths import install
+from hybrid_ep.extension.deep_ep.redundancy import BufferAllocator
 
 __all__ = [
     "Buffer",
+    "BufferAllocator",
     "Config",
     "EPBuffer",
     "EPHandle",

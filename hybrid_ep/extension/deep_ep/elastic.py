@@ -3,6 +3,7 @@
 # Otherwise every call would evaluate the annotations of its inner functions.
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,6 @@ from torch import Tensor
 from hybrid_ep.errors import CapacityError, InputError
 from hybrid_ep.executor import Dispatched
 from hybrid_ep.executor.setup import checked_timeout
-from hybrid_ep.extension.deep_ep.config import unsupported
 from hybrid_ep.extension.deep_ep.elastic_handle import EPHandle, worst_rows
 from hybrid_ep.extension.deep_ep.entry import (
     Need,
@@ -27,6 +27,7 @@ from hybrid_ep.extension.deep_ep.entry import (
 from hybrid_ep.extension.deep_ep.events import CommStream, EventHandle, EventOverlap, Previous
 from hybrid_ep.extension.deep_ep.internals import combine_with_values
 from hybrid_ep.extension.deep_ep.pool import ExecutorPool, Send
+from hybrid_ep.extension.deep_ep.redundancy import Redundancy, reserve
 from hybrid_ep.extension.deep_ep.widths import narrow, received_width, widened
 
 _USUAL_SMS = 16
@@ -256,9 +257,15 @@ class EPBuffer(ElasticBuffer):
         lb_allocation_plan_or_num_bytes: object = 0,
         **settings: Any,
     ) -> None:
-        if lb_allocation_plan_or_num_bytes:
-            raise unsupported("lb_allocation_plan_or_num_bytes", "experts have no replicas")
+        storage = reserve(lb_allocation_plan_or_num_bytes)
         super().__init__(group, num_bytes, **settings)
+        self.num_lb_bytes = 0 if storage is None else len(storage)
+        self.runtime.lb_storage = storage
+        self._redundancy = Redundancy(self.runtime)
+
+    def destroy(self) -> None:
+        self._redundancy.close()
+        super().destroy()
 
     def dispatch(  # type: ignore[override]
         self,
@@ -274,6 +281,39 @@ class EPBuffer(ElasticBuffer):
             raise InputError("defer_epilogue=True needs async_with_compute_stream=True")
         result = super().dispatch(x, topk_idx, topk_weights, **options)
         return _Deferred(result[4].event, result[:4]) if defer_epilogue else result
+
+    def lb_get_theoretical_num_sms(self) -> int:
+        return self.get_theoretical_num_sms(0, 0)
+
+    def lb_prefetch_weights(
+        self,
+        redundant_expert_weights: Sequence[Tensor] | Tensor,
+        expert_weights: Sequence[Tensor] | Tensor,
+        redundancy_mapping: Tensor,
+        num_sms: int = 0,
+        previous_event: Previous = None,
+    ) -> EventOverlap:
+        """Copies the bytes of the node's experts into the slots that the mapping names."""
+        tensors = (redundant_expert_weights, expert_weights, redundancy_mapping)
+        return self._move(self._redundancy.prefetch, tensors, num_sms, previous_event)
+
+    def lb_reduce_grads(
+        self,
+        redundant_expert_grads: Tensor,
+        expert_grads: Tensor,
+        redundancy_mapping: Tensor,
+        num_sms: int = 0,
+        previous_event: Previous = None,
+    ) -> EventOverlap:
+        """Adds the slots' float32 gradients to their owners', in a fixed order."""
+        tensors = (redundant_expert_grads, expert_grads, redundancy_mapping)
+        return self._move(self._redundancy.reduce, tensors, num_sms, previous_event)
+
+    def _move(
+        self, move: Callable[..., None], tensors: tuple[Any, ...], sms: int, previous: Previous
+    ) -> EventOverlap:
+        held = tuple(tuple(given) if isinstance(given, list) else given for given in tensors)
+        return self._comm.run(lambda: move(*held, sms), held, previous, True)[1]
 
 
 class _Deferred(EventOverlap):

@@ -12,6 +12,7 @@ from hybrid_ep.extension.deep_ep.elastic_handle import EPHandle
 from hybrid_ep.extension.deep_ep.events import EventHandle, EventOverlap
 from hybrid_ep.extension.deep_ep.hybrid import HybridEPBuffer
 from hybrid_ep.extension.deep_ep.hybrid_routing import indices_to_map
+from hybrid_ep.extension.deep_ep.redundancy import BufferAllocator
 
 ORIGIN = "hybrid_ep"
 _VERSION = "2.1.0+hybrid.ep"
@@ -19,10 +20,11 @@ _EVENTS = (EventHandle, EventOverlap)
 _BUFFERS = (Buffer, ElasticBuffer, EPBuffer, HybridEPBuffer)
 # A package comes before its modules.
 _MODULES = {
-    "deep_ep": (*_BUFFERS, *_EVENTS, Config, EPHandle, HybridEpConfigInstance),
+    "deep_ep": (*_BUFFERS, *_EVENTS, BufferAllocator, Config, EPHandle, HybridEpConfigInstance),
     "deep_ep._C": (Config, EventHandle),
     "deep_ep.buffer": (Buffer, Config, *_EVENTS),
     "deep_ep.buffers": (),
+    "deep_ep.buffers.allocator": (BufferAllocator,),
     "deep_ep.buffers.elastic": (ElasticBuffer, EPHandle),
     "deep_ep.buffers.ep": (EPBuffer, EPHandle),
     "deep_ep.buffers.legacy": (Buffer, Config),

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from hybrid_ep.errors import ConfigError, InputError, PeerError
 from hybrid_ep.executor import Executor
 from hybrid_ep.executor.setup import DEFAULT_TIMEOUT, covered_cluster
@@ -41,6 +43,9 @@ class ExecutorPool:
     With `masking`, the low-latency executors can mask ranks, and `masks` has them. `timeout`
     overrides the topology's from the end of construction, at which ranks may arrive far apart.
     """
+
+    lb_storage: Tensor | None = None
+    """What an `EPBuffer` has reserved for redundant experts. DeepEP's callers look for it here."""
 
     def __init__(self, group: object, masking: bool = False, timeout: float | None = None) -> None:
         path = os.environ.get("HYBRID_EP_TOPOLOGY")
