@@ -17,6 +17,7 @@ __all__ = [
     "PeerError",
     "Pending",
     "Topology",
+    "Waves",
     "__version__",
 ]
 
@@ -27,10 +28,11 @@ _PACKAGE_OF = {
     "Handle": "executor",
     "Pending": "executor",
     "Topology": "topology",
+    "Waves": "executor",
 }
 
 if TYPE_CHECKING:
-    from hybrid_ep.executor import Dispatched, Executor, Handle, Pending
+    from hybrid_ep.executor import Dispatched, Executor, Handle, Pending, Waves
     from hybrid_ep.topology import Topology
 else:
 

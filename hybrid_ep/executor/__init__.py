@@ -2,5 +2,6 @@
 
 from hybrid_ep.executor.executor import Executor
 from hybrid_ep.executor.handle import Dispatched, Handle, Pending
+from hybrid_ep.executor.waves import Waves
 
-__all__ = ["Dispatched", "Executor", "Handle", "Pending"]
+__all__ = ["Dispatched", "Executor", "Handle", "Pending", "Waves"]

@@ -21,7 +21,9 @@ from hybrid_ep.executor.companion import Companion
 from hybrid_ep.executor.handle import Dispatched, Handle, Pending
 from hybrid_ep.executor.recorder import Recorder
 from hybrid_ep.executor.setup import Arguments, agree
+from hybrid_ep.executor.side import SideStream
 from hybrid_ep.executor.validate import DispatchArgs
+from hybrid_ep.executor.waves import Waves, start_waves
 from hybrid_ep.plan import Plan
 from hybrid_ep.plan.limits import mask_of
 from hybrid_ep.runtime.bootstrap import Bootstrap
@@ -51,6 +53,8 @@ class Executor:
         sms: Overrides the topology's number of SMs.
         timeout: Overrides the topology's bound on every wait, in seconds.
         masking: Masks a rank that dies or stalls, so that the others can carry on. See `set_mask`.
+        intermediate: The width of `hybrid_ep.nn`'s experts, if it is to serve them. The planner
+            then chooses `sms` for the whole layer, unless that or the topology names a number.
     """
 
     def __init__(
@@ -71,6 +75,7 @@ class Executor:
         sms: int | None = None,
         timeout: float | None = None,
         masking: bool = False,
+        intermediate: int | None = None,
     ) -> None:
         sizes: dict[str, object] = {
             "hidden": hidden,
@@ -81,12 +86,14 @@ class Executor:
             "in_flight": in_flight,
         }
         arguments = Arguments(
-            topology, sizes, dtype, device, placement, buffer_rows, sms, timeout, masking
+            *(topology, sizes, dtype, device, placement, buffer_rows),
+            *(sms, timeout, masking, intermediate),
         )
         self._setup = setup = agree(group, arguments)
         self._context = context = setup.context
         self._given_topology = None if topology is None else setup.topology
         self._companion = Companion()
+        self._side: SideStream | None = None
         backend_type = select_backend(setup.topology.backend, context)
         self._masking = Masking(context, backend_type) if masking else None
         self._backend = self._masking or backend_type(context)
@@ -202,6 +209,22 @@ class Executor:
         """Like `combine`, but returns with the transfer running. Leave the inputs unchanged."""
         start = self._calls.combine
         return (disable(start) if is_compiling() else start)(True, y, handle, **options)
+
+    def start_waves(
+        self,
+        x: Tensor,
+        topk_ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        waves: int = 3,
+        **options: Any,
+    ) -> Waves:
+        """Starts a dispatch and its combine in 1 to 4 `waves` of tokens, beside the caller's GEMMs.
+
+        The other arguments are those of `dispatch`. Leave the inputs unchanged until `wait`.
+        """
+        args = DispatchArgs(x, topk_ids, topk_weights, **options)
+        return outside_graph(start_waves, self, args, waves)
 
     def combine_weights(self, w: Tensor, handle: Handle) -> Tensor:
         """Returns a value for each dispatched weight to its source, shaped as that was sent."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import groupby
@@ -12,9 +13,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from hybrid_ep.analysis.layer import HOPPER_SMS, even_traffic, transfer_sms
 from hybrid_ep.backend import Context
+from hybrid_ep.backend.cuda.link_model import as_modelled, link_share
 from hybrid_ep.errors import ConfigError, Error
-from hybrid_ep.plan import Cluster, Placement, Shape
+from hybrid_ep.plan import Cluster, Placement, Plan, Shape
 from hybrid_ep.plan.limits import (
     MAX_INDEX,
     check_fit,
@@ -50,6 +53,7 @@ class Arguments:
     sms: object
     timeout: object
     masking: object = False
+    intermediate: object = None
 
 
 @dataclass(frozen=True)
@@ -62,13 +66,15 @@ class _CheckedArguments:
     sms: int | None
     timeout: float
     masking: bool
+    intermediate: int | None
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What the ranks agreed on."""
+    """What the ranks agreed on. `rated` is the topology with the rates that a rank really has."""
 
     topology: Topology
+    rated: Topology
     placement: Placement
     context: Context
 
@@ -90,9 +96,31 @@ def agree(group: dist.ProcessGroup | DeviceMesh | Bootstrap | None, arguments: A
     else:
         topology, cluster = own.topology, covered_cluster(own.topology, peers.global_ranks)
     plan = make_plan(topology, replace(cluster, maskable=own.masking), own.shape, own.sms)
+    rated = topology if (share := link_share()) is None else as_modelled(topology, share)
+    if own.intermediate and own.sms is None and topology.kernels.sms == "auto":
+        room = _sms_of_a_rank(peers, own.device)
+        plan = _for_layer(
+            plan, topology, transfer_sms(even_traffic(plan), rated, own.intermediate, room)
+        )
     dtype = getattr(torch, own.shape.dtype)
     context = Context(plan, peers, own.device, dtype, own.timeout, own.buffer_rows)
-    return Setup(topology, own.placement, context)
+    return Setup(topology, rated, own.placement, context)
+
+
+def _sms_of_a_rank(peers: Bootstrap, device: torch.device) -> int:
+    """The fewest that any has, where ranks that share a GPU divide it. Collective."""
+    if device.type != "cuda":
+        return HOPPER_SMS
+    gpu = torch.cuda.get_device_properties(device)
+    gpus = peers.gather((str(gpu.uuid), gpu.multi_processor_count), _STEP)
+    crowds = Counter(uuid for uuid, _ in gpus)
+    return min(int(sms) // crowds[uuid] for uuid, sms in gpus)
+
+
+def _for_layer(usual: Plan, topology: Topology, sms: int) -> Plan:
+    """Low-latency calls keep their `usual` SMs."""
+    decoding = topology.replace(kernels={"decode_sms": usual.tuning.decode_sms})
+    return make_plan(decoding, usual.cluster, usual.shape, sms)
 
 
 def _check(given: Arguments, ranks: int) -> _CheckedArguments:
@@ -119,8 +147,11 @@ def _check(given: Arguments, ranks: int) -> _CheckedArguments:
     if not isinstance(given.masking, bool):
         raise ConfigError(f"masking={given.masking!r} must be True or False")
     device = checked_device(given.device)
+    inner = given.intermediate
+    if inner is not None and (type(inner) is not int or inner < 1):
+        raise ConfigError(f"intermediate={inner!r} must be an integer of at least 1, or None")
     return _CheckedArguments(
-        topology, shape, device, placement, buffer_rows, sms, timeout, given.masking
+        topology, shape, device, placement, buffer_rows, sms, timeout, given.masking, inner
     )
 
 
@@ -183,6 +214,7 @@ def _fields(own: _CheckedArguments) -> dict[str, Any]:
         "sms": own.sms,
         "timeout": own.timeout,
         "masking": own.masking,
+        "intermediate": own.intermediate,
     }
 
 

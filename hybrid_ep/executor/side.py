@@ -1,0 +1,55 @@
+"""A stream for calls that run beside the caller's kernels."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+Mark = torch.cuda.Event | None
+
+
+class SideStream:
+    """Blocking calls on this stream hold no `in_flight` place, and wait for one `mark` each.
+
+    A started call would wait for all that the caller has queued. Without a `stream`, as on a CPU,
+    everything runs in the order of the program.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
+        self._stream = stream
+
+    def mark(self, *inputs: Tensor | None) -> Mark:
+        """The end of the caller's work so far. It has made `inputs`, which calls here will use."""
+        if (side := self._stream) is None:
+            return None
+        _keep_for(side, inputs)
+        return torch.cuda.current_stream(side.device).record_event()
+
+    @contextmanager
+    def after(self, mark: Mark) -> Iterator[None]:
+        """The block's calls run on this stream, once the caller's has reached `mark`."""
+        if self._stream is None:
+            yield
+            return
+        if mark is not None:
+            self._stream.wait_event(mark)
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def join(self, *outputs: Tensor | None) -> None:
+        """Orders the caller's stream after the calls so far, so that it may use their `outputs`."""
+        if (side := self._stream) is not None:
+            caller = torch.cuda.current_stream(side.device)
+            caller.wait_stream(side)
+            _keep_for(caller, outputs)
+
+
+IN_ORDER = SideStream()
+
+
+def _keep_for(stream: torch.cuda.Stream, tensors: tuple[Tensor | None, ...]) -> None:
+    """Or the allocator might hand out their memory again before `stream` is done with it."""
+    for tensor in tensors:
+        if tensor is not None and tensor.is_cuda:
+            tensor.record_stream(stream)
