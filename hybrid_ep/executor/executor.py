@@ -123,6 +123,7 @@ class Executor:
         scale_dtype: torch.dtype | str = torch.float32,
         round_scale: bool = False,
         grad_proxy: Tensor | None = None,
+        global_scale: Tensor | float | None = None,
     ) -> Dispatched:
         """Sends each row of `x` to its experts, and returns the rows that reach this rank.
 
@@ -138,12 +139,13 @@ class Executor:
             overflow: "raise" (the default) or "drop", for rows past `max_rows`.
             low_latency: Uses the low-latency protocol, for up to `decode_tokens` tokens.
             placement: Overrides the executor's, for this routing.
-            scales: Those of an `x` that is already FP8.
-            quantize: "fp8" casts the rows on their way.
-            scale_layout: Of the output's scales: "row_major" or "column_major".
-            scale_dtype: Of the output's scales: torch.float32 or "ue8m0".
-            round_scale: Makes the scales of a cast powers of two.
+            scales: Those of an `x` that is already cast. Their dtype tells the format.
+            quantize: "fp8", "mxfp8" or "nvfp4" casts the rows on their way.
+            scale_layout: Of the output's scales: "row_major", "column_major" or "swizzled".
+            scale_dtype: Of FP8's scales in the output: torch.float32 or "ue8m0".
+            round_scale: Makes the scales of a cast to FP8 powers of two.
             grad_proxy: With `scales`, the `[T, hidden]` tensor that takes the rows' gradient.
+            global_scale: NVFP4's, the same on all ranks: a value is code * scale * global_scale.
         """
         args = DispatchArgs(
             x,
@@ -163,6 +165,7 @@ class Executor:
             scale_dtype,
             round_scale,
             grad_proxy,
+            global_scale,
         )
         if is_compiling():
             return compile.dispatch(self._calls, self._name, args)
@@ -177,6 +180,7 @@ class Executor:
         topk_weights: Tensor | None = None,
         bias: Tensor | None = None,
         out: Tensor | None = None,
+        quantize: str | None = None,
     ) -> Tensor:
         """Returns `[T, hidden]`: the sum of each token's rows in `y`, or zeros if it has none.
 
@@ -187,11 +191,12 @@ class Executor:
             topk_weights: In place of `weights`, the sender's own, shaped as for its dispatch.
             bias: `[T, hidden]`, added to the sums.
             out: `[T, hidden]`, filled and returned.
+            quantize: "fp8" sends the partial sums to their source as FP8 with block scales.
         """
         if is_compiling():
-            tensors = (weights, topk_weights, bias, out)
-            return compile.combine(self._calls, self._name, y, handle, *tensors)
-        return self._calls.combine(False, y, handle, weights, topk_weights, bias, out)
+            options = (weights, topk_weights, bias, out, quantize)
+            return compile.combine(self._calls, self._name, y, handle, *options)
+        return self._calls.combine(False, y, handle, weights, topk_weights, bias, out, quantize)
 
     def start_dispatch(
         self,

@@ -47,6 +47,19 @@ def test_fp8_decode(world):
     assert_compiles(layer, x)
 
 
+def test_nvfp4_rows(world):
+    ep = world.shared()
+    x, ids, _ = batch(world, ep)
+
+    def layer(x):
+        options = {"quantize": "nvfp4", "global_scale": 0.25, "scale_layout": "swizzled"}
+        got = ep.dispatch(x, ids, max_rows=200, **options)
+        rows = got.x.view(torch.uint8).repeat(1, 2) + got.scales.view(torch.uint8)[:200, :1]
+        return ep.combine(rows.to(x.dtype) + got.grad_proxy, got.handle, quantize="fp8")
+
+    assert_compiles(layer, x)
+
+
 def test_exact_sizes_and_started_calls_break_the_graph(world):
     ep = world.shared()
     x, ids, weights = batch(world, ep)
