@@ -151,8 +151,7 @@ def test_options_that_are_not_offered_are_named(world):
             kind(None, **option)
     with opened(world, "Buffer") as buffer:
         for name in (
-            "use_nvfp4",
-            "x_global_scale",
+            "use_ue8m0_for_sf",
             "topk_weights",
             "dispatch_wait_recv_cost_stats",
         ):

@@ -7,22 +7,59 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from hybrid_ep import CapacityError, Executor, PeerError
+from hybrid_ep import CapacityError, Executor, InputError, PeerError
 from hybrid_ep.extension.deep_ep import Buffer, internals, low_latency
 from hybrid_ep.extension.deep_ep.entry import _OPEN
 from tests.frameworks.deep_ep_fixture import (
     HIDDEN,
+    LOCAL,
     TOP_K,
     Batch,
     decode,
     decode_trip,
     opened,
 )
+from tests.suite.format_oracle import nvfp4
 from tests.support.tensor_kinds import READABLE
 
 MOST = 8
 on_kernels = pytest.mark.only(when=lambda bed: bed.has_kernels)
 on_gpu = pytest.mark.only(when=lambda bed: bed.has_kernels and bed.cuda)
+
+
+@pytest.mark.only(when=lambda bed: bed.cuda or not bed.has_kernels)
+def test_nvfp4_rows_have_deep_eps_layouts(world):
+    batch, most = Batch(world), 70
+    inverse = torch.full((LOCAL,), 8.0, device=world.device)
+    codes, scales = (tensor.view(torch.uint8) for tensor in nvfp4(batch.all_x.cpu(), 1 / 8))
+    column = torch.arange(scales.shape[1])
+    with opened(world, "Buffer") as buffer:
+        for given, later in ((inverse[0], False), (inverse, True)):
+            options = {"use_nvfp4": True, "x_global_scale": given, "return_recv_hook": later}
+            (rows, tiles), counts, _, _, hook = decode(buffer, batch, most, **options)
+            if later:
+                hook()
+            height = world.size * most
+            assert (rows.shape, rows.dtype) == ((height, HIDDEN // 2, LOCAL), torch.uint8)
+            assert tiles.shape == (32, 4, -(-height // 128), 4, -(-HIDDEN // 64), LOCAL)
+            assert tiles.dtype == torch.float8_e4m3fn and counts.tolist() == batch.counts
+            assert rows.permute(2, 0, 1).is_contiguous()
+            assert tiles.permute(5, 2, 4, 0, 1, 3).is_contiguous()
+            for expert, cells in enumerate(batch.by_expert):
+                tokens, row = cells[:, 0].cpu(), torch.arange(len(cells))[:, None]
+                place = (row % 32, row // 32 % 4, row // 128, column % 4, column // 4, expert)
+                assert torch.equal(rows[: len(cells), :, expert].cpu(), codes[tokens])
+                assert torch.equal(tiles.view(torch.uint8).cpu()[place], scales[tokens])
+        for message, options in [
+            ("needs x_global_scale", {}),
+            ("use_fp8=False", {"use_fp8": True, "x_global_scale": inverse}),
+            ("global_scale is zero, negative", {"x_global_scale": inverse.cumsum(0)}),
+        ]:
+            with pytest.raises(InputError, match=message):
+                for _ in range(2):  # A later call raises what a kernel has found.
+                    decode(buffer, batch, most, use_nvfp4=True, **options)
+                    if world.bed.cuda:
+                        torch.cuda.synchronize()
 
 
 def test_the_inputs_of_a_sending_half_may_be_reused_before_its_hook(world):

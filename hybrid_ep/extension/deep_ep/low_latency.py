@@ -22,7 +22,6 @@ from hybrid_ep.runtime.tensors import is_plain
 
 Hook = Callable[[], None] | None
 
-_NO_NVFP4 = "rows travel as they are or as FP8, so turn NVFP4 dispatch off"
 _NO_COSTS = "waits are not timed for each call, so leave it out"
 _NO_OVERLAP = "a combine starts when its rows are whole, so turn single-batch overlap off"
 
@@ -85,6 +84,7 @@ class LowLatencyMode:
                 "scale_dtype": "ue8m0" if use_ue8m0 else torch.float32,
                 "round_scale": bool(round_scale),
             }
+        pair = _nvfp4_views if use_nvfp4 else joined
 
         def whole(entry: PoolEntry) -> tuple[Rows, Tensor, LowLatencyHandle, Hook]:
             if most != entry.capacity:
@@ -93,7 +93,7 @@ class LowLatencyMode:
             if totals is not None:
                 totals.add_(got.counts)
             handle = LowLatencyHandle(entry, got.handle, most, topk_idx, _writes(topk_idx))
-            return joined(got.x, got.scales), got.counts, handle, None
+            return pair(got.x, got.scales), got.counts, handle, None
 
         def first_half(entry: PoolEntry) -> tuple[Rows, Tensor, LowLatencyHandle, Hook]:
             if most != entry.capacity:
@@ -107,15 +107,18 @@ class LowLatencyMode:
                     totals.add_(got.counts)
                 handle.source = got.handle
 
-            return joined(early.x, early.scales), early.routing.counts, handle, hook
+            return pair(early.x, early.scales), early.routing.counts, handle, hook
 
         def prepare() -> tuple[Need, Send[tuple[Rows, Tensor, LowLatencyHandle, Hook]]]:
+            if use_nvfp4:
+                if use_fp8:
+                    raise InputError("use_nvfp4=True needs use_fp8=False: rows have one format")
+                scale = _global_scale(x_global_scale)
+                options.update(quantize="nvfp4", scale_layout="swizzled", global_scale=scale)
             if not (
-                use_nvfp4 is use_ue8m0_for_sf is False
-                and x_global_scale is topk_weights is dispatch_wait_recv_cost_stats is None
+                use_ue8m0_for_sf is False and topk_weights is dispatch_wait_recv_cost_stats is None
             ):
-                _reject(_NO_NVFP4, use_nvfp4=use_nvfp4, use_ue8m0_for_sf=use_ue8m0_for_sf)
-                _reject(_NO_NVFP4, x_global_scale=x_global_scale)
+                _reject("NVFP4's scales are E4M3", use_ue8m0_for_sf=use_ue8m0_for_sf)
                 _reject("give them to low_latency_combine only", topk_weights=topk_weights)
                 _reject(_NO_COSTS, dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats)
             _check_one_way(async_finish, return_recv_hook)
@@ -250,6 +253,27 @@ def _reject(reason: str, **options: object) -> None:
     for name, value in options.items():
         if isinstance(value, Tensor) or value:
             raise unsupported(name, reason)
+
+
+def _global_scale(inverse: object) -> Tensor:
+    """Servers give one for each expert, all equal. If they are not, dispatch refuses the NaN."""
+    if not isinstance(inverse, Tensor) or inverse.dtype != torch.float32 or not inverse.numel():
+        raise InputError(
+            "use_nvfp4=True needs x_global_scale, a float32 tensor of 6 * 448 / amax, "
+            f"and it is {inverse!r}"
+        )
+    if inverse.numel() == 1:
+        return inverse.reciprocal()
+    least, most = inverse.aminmax()
+    return least.reciprocal().masked_fill_(least != most, torch.nan)
+
+
+def _nvfp4_views(rows: Tensor | None, scales: Tensor | None) -> Rows:
+    """`[M, H / 2, L]` bytes, and scales of `[32, 4, M / 128, 4, H / 64, L]`, rounded up."""
+    assert rows is not None and scales is not None
+    experts, height, width = scales.shape
+    tiles = scales.view(experts, height // 128, width // 4, 32, 4, 4)
+    return rows.view(torch.uint8).permute(1, 2, 0), tiles.permute(3, 4, 1, 5, 2, 0)
 
 
 def _check_one_way(async_finish: bool, return_recv_hook: bool) -> None:
