@@ -14,9 +14,10 @@ from hybrid_ep.analysis.recording import Recording, Routing, as_recording
 from hybrid_ep.analysis.replicas import study_replicas
 from hybrid_ep.analysis.traffic import CALLS, LINKS, Call, Mode, Traffic
 from hybrid_ep.errors import ConfigError
-from hybrid_ep.plan import Cluster, Placement, Plan, Shape
+from hybrid_ep.plan import Cluster, Format, Placement, Plan, Shape
 from hybrid_ep.plan.limits import LIMITS, check_fit, within_limit
 from hybrid_ep.plan.planner import make_plan
+from hybrid_ep.plan.wire import BLOCKS
 from hybrid_ep.topology import Model, Topology
 
 _REGION_KEYS = {
@@ -41,15 +42,17 @@ class Job:
     model: Model
     tokens: int | None = None
     ranks: int | None = None
-    fp8: bool = False
+    quantize: Format | None = None
     decode: bool = False
     recording: Recording | None = None
     layer: int | None = None
     spare_experts: int = 0
+    fp8_combine: bool = False
 
     @property
     def mode(self) -> Mode:
-        return Mode(low_latency=self.decode, fp8=self.fp8, cast=self.fp8)
+        cast = self.quantize is not None
+        return Mode("grouped", self.decode, self.quantize, cast, fp8_sums=self.fp8_combine)
 
 
 def analyze(
@@ -63,6 +66,8 @@ def analyze(
     routing: Routing | None = None,
     layer: int | None = None,
     spare_experts: int = 0,
+    quantize: str | None = None,
+    fp8_combine: bool = False,
 ) -> Report:
     """A layer's rows, bytes, memory and estimated times: the report of `hybrid-ep plan --json`.
 
@@ -75,6 +80,7 @@ def analyze(
         raise ConfigError(f"spare_experts={spare_experts!r} must be a number of slots, from 0")
     if spare_experts and routing is None:
         raise ConfigError("spare experts even out recorded routing: give that too")
+    format = _format(quantize, fp8)
     if tokens is not None:
         within_limit("max_tokens", tokens)
     if isinstance(model, Mapping):
@@ -82,7 +88,7 @@ def analyze(
     elif not isinstance(model, Model):
         model = Model.load(model)
     recording = None if routing is None else as_recording(routing)
-    options = (tokens, ranks, fp8, decode, recording, layer, spare_experts)
+    options = (tokens, ranks, format, decode, recording, layer, spare_experts, fp8_combine)
     return report_on(Job(_topology(topology), model, *options))
 
 
@@ -106,6 +112,15 @@ def propose_placement(
     return list(propose(recording.ids, num_experts, cluster).owners)
 
 
+def _format(quantize: str | None, fp8: bool) -> Format | None:
+    if fp8 and quantize not in (None, "fp8"):
+        raise ConfigError(f"fp8 and quantize={quantize!r} contradict each other: leave one out")
+    formats: dict[str, Format] = {name: name for name in BLOCKS}
+    if quantize is not None and quantize not in formats:
+        raise ConfigError(f"quantize={quantize!r} must be one of {', '.join(formats)}")
+    return "fp8" if fp8 else None if quantize is None else formats[quantize]
+
+
 def _topology(given: Topology | str | os.PathLike[str]) -> Topology:
     return given if isinstance(given, Topology) else Topology.load(given)
 
@@ -126,7 +141,9 @@ def report_on(job: Job) -> Report:
         "node_sizes": list(cluster.node_sizes),
         "ranks": cluster.ranks,
         "tokens": plan.shape.max_tokens,
-        "fp8": job.fp8,
+        "fp8": job.quantize == "fp8",
+        "quantize": job.quantize,
+        "fp8_combine": job.fp8_combine,
         "decode": job.decode,
         "kernels": asdict(plan.tuning),
         "memory_bytes": plan.memory.nbytes,
@@ -180,7 +197,7 @@ def _call(traffic: Traffic, call: Call, topology: Topology) -> Report:
         links[link] = {
             "rows_sent": _whole(rows.sent),
             "rows_received": _whole(rows.received),
-            "row_bytes": round(rows.busiest) * traffic.row_bytes(call),
+            "row_bytes": round(rows.busiest) * traffic.row_bytes(call, link),
             "greeting_bytes": round(traffic.notify_bytes(call, link).busiest),
         }
     stages = plan.decode if traffic.mode.low_latency else getattr(plan, call)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from hybrid_ep.analysis.demand import Demand
-from hybrid_ep.plan import Cluster, Placement, Plan, WireFormat
+from hybrid_ep.plan import Cluster, Format, Placement, Plan, WireFormat
 from hybrid_ep.plan.abi import Header
 from hybrid_ep.plan.c_layout import sizeof
 from hybrid_ep.plan.workspace import record_bytes
@@ -19,13 +19,17 @@ LINKS = ("nvlink", "rail")
 
 @dataclass(frozen=True)
 class Mode:
-    """The options of a call that change what it moves. `fp8` rows arrive cast, unless `cast`."""
+    """The options of a call that change what it moves.
+
+    Dispatch is given rows in its `format`, unless it is to `cast` them. `fp8_sums` is for combine.
+    """
 
     layout: Literal["grouped", "plain"] = "grouped"
     low_latency: bool = False
-    fp8: bool = False
+    format: Format | None = None
     cast: bool = False
     zero_copy: bool = False
+    fp8_sums: bool = False
 
 
 class Flow(NamedTuple):
@@ -65,6 +69,8 @@ class Traffic:
         self._forwarders = np.empty((cluster.ranks, len(cluster.nodes)), dtype=np.int64)
         for rank, node in enumerate(cluster.node_of):
             self._forwarders[cluster.sources(rank), node] = rank
+        casts_on_ranks = self.row_bytes("combine", "nvlink") != WireFormat.of(plan.shape).nbytes
+        self._reads_in_place = mode.zero_copy and not casts_on_ranks
         self._prepare_notify()
         for source, demand in enumerate(demands):
             self._add(source, demand)
@@ -74,9 +80,13 @@ class Traffic:
         flow = self._rows[link]
         return flow if call == "dispatch" else Flow(flow.received, flow.sent)
 
-    def row_bytes(self, call: Call) -> int:
-        casts = call == "dispatch" and self.mode.fp8
-        return WireFormat.of(self.plan.shape, format="fp8" if casts else None).nbytes
+    def row_bytes(self, call: Call, link: str = "rail") -> int:
+        """A combine's FP8 sums cross only the last link before their source."""
+        format, mode = self.mode.format, self.mode
+        if call == "combine":
+            last = link == "rail" or mode.low_latency or len(self.plan.cluster.nodes) == 1
+            format = "mxfp8" if mode.fp8_sums and last else None
+        return WireFormat.of(self.plan.shape, format=format).nbytes
 
     def notify_bytes(self, call: Call, link: str) -> Flow:
         """A dispatch's notify messages hold ids and counts. A combine's only name the call."""
@@ -85,7 +95,7 @@ class Traffic:
     def link_bytes(self, call: Call, link: str) -> Flow:
         """Rows and notify messages together."""
         both = zip(self.rows(call, link), self.notify_bytes(call, link), strict=True)
-        return Flow(*(rows * self.row_bytes(call) + notify for rows, notify in both))
+        return Flow(*(rows * self.row_bytes(call, link) + notify for rows, notify in both))
 
     def work(self, call: Call) -> Work:
         """With no cache hits. The NIC's share of a low-latency call is left out."""
@@ -93,8 +103,9 @@ class Traffic:
         rail = _no_flow(self.plan.cluster) if self.mode.low_latency else self.rows(call, "rail")
         by_nic = (rail.sent + rail.received) * size
         if call == "combine":
-            loaded = rows + self._sums.received + rail.received
-            return Work(loaded * size, (self._sums.sent + rail.sent + tokens) * size, by_nic)
+            whole, near = WireFormat.of(self.plan.shape).nbytes, self.row_bytes(call, "nvlink")
+            loaded = rows * whole + self._sums.received * near + rail.received * size
+            return Work(loaded, tokens * whole + self._sums.sent * near + rail.sent * size, by_nic)
         given = self.plan.shape.row_bytes if self.mode.cast else size
         # A row is staged once, and each rank pulls it.
         return Work(tokens * given + self._visits * size, (tokens + rows) * size, by_nic)
@@ -127,7 +138,7 @@ class Traffic:
         self.expert_rows += demand.visits if plain else demand.rows
         self._visits += demand.visits
         # A zero-copy row that needs no summing is read where its expert wrote it.
-        in_place = (demand.visits if plain else demand.lone) * self.mode.zero_copy
+        in_place = (demand.visits if plain else demand.lone) * self._reads_in_place
         _send(self._sums, ranks, senders, demand.visits - in_place)
 
     def _prepare_notify(self) -> None:

@@ -25,9 +25,11 @@ def count(
     `estimated_us` is for the bed: it counts the parts of an estimate that are among its `limits`,
     and the bytes a second that all its memory moves.
     """
-    cluster, tokens, cast = plan.cluster, case.work.tokens, case.low_latency
+    cluster, tokens = plan.cluster, case.work.tokens
     ids = inputs.all_ids.view(cluster.ranks, tokens, -1).cpu().numpy()
-    mode = Mode(case.layout, case.low_latency, case.fp8 or cast, cast, case.zero_copy)
+    cast = case.quantize or ("fp8" if case.low_latency else None)
+    rows = "fp8" if case.fp8 else cast
+    mode = Mode(case.layout, case.low_latency, rows, bool(cast), case.zero_copy, case.fp8_sums)
     demands = recorded(ids, tokens, inputs.placement, cluster)
     traffic = Traffic(plan, inputs.placement, demands, mode)
     calls = [call for call in CALLS if case.operation in (call, "round_trip")]
@@ -40,7 +42,9 @@ def count(
     return {
         "moved_bytes": round(sum(map(traffic.memory_bytes, calls))),
         "link_bytes": {
-            link: sum(round(traffic.rows(c, link).busiest) * traffic.row_bytes(c) for c in calls)
+            link: sum(
+                round(traffic.rows(c, link).busiest) * traffic.row_bytes(c, link) for c in calls
+            )
             for link in LINKS
         },
         "greeting_bytes": {

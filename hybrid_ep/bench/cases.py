@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from hybrid_ep.errors import ConfigError
+from hybrid_ep.plan import Format
 from hybrid_ep.topology import Model
 
 RoutingKind = Literal["uniform", "recorded", "one_rank", "unseen"]
@@ -56,6 +57,7 @@ class Case:
     combine applies them. `links` turns on the link model. "forward" and "step" time the expert
     layer, or with `baseline` the same from the executor's calls. `ranks` is the count it needs.
     `spares` is the layer's `spare_experts`.
+    A normal dispatch casts to `quantize` on its way, and a combine may send `fp8_sums`.
     """
 
     name: str
@@ -77,6 +79,8 @@ class Case:
     links: Modelled | None = None
     baseline: bool = False
     ranks: int | None = None
+    quantize: Format | None = None
+    fp8_sums: bool = False
     spares: int = 0
 
     @property
@@ -159,6 +163,10 @@ class Catalogue:
                 yield replace(case, name=name, links=model)
                 yield replace(case, name=f"{name}_3us", links=Modelled(read_seconds=3e-6))
                 yield replace(case, name=f"{name}_off")
+        cast = Case("", "dispatch", wide, sms=2, weights=True, links=model)
+        yield replace(cast, name="link_dispatch_mxfp8", quantize="mxfp8")
+        yield replace(cast, name="link_dispatch_nvfp4", quantize="nvfp4")
+        yield Case("link_combine_fp8", "combine", wide, sms=2, links=model, fp8_sums=True)
         trip = next(case for case in self._table() if case.name == "decode_round_trip")
         delays = Modelled(limits_rate=False)
         yield replace(trip, name="link_decode_round_trip", links=delays)
@@ -166,7 +174,9 @@ class Catalogue:
             if case.sms == 4:
                 yield replace(case, name=f"link_{case.operation}_4sm", links=delays)
         yield Case("link_dispatch_2x4", "dispatch", wide, sms=2, nodes=2, weights=True, links=model)
-        yield Case("link_combine_2x4", "combine", wide, sms=2, nodes=2, links=model)
+        across = Case("link_combine_2x4", "combine", wide, sms=2, nodes=2, links=model)
+        yield across
+        yield replace(across, name="link_combine_fp8_2x4", fp8_sums=True)
 
     def _decode(self) -> Iterator[Case]:
         models = [self.model] if self.model else map(Model.load, ("deepseek-v3", "kimi-k3"))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from hybrid_ep.backend.reference.block_formats import to_mxfp8, to_nvfp4
 from hybrid_ep.bench.inputs import Inputs
 from hybrid_ep.bench.rank_sync import WrongResult
 from hybrid_ep.plan import SCALE_GROUP
@@ -84,6 +85,20 @@ def check_cast_rows(inputs: Inputs, x: torch.Tensor, scales: torch.Tensor) -> No
         wanted = inputs.rows(numbers[part]).float()
         error = (dequantize(x[part], scales[part]) - wanted).abs()
         _require((error <= FP8_TOLERANCE * wanted.abs() + _FP8_SLACK).all(1), part, "FP8 row")
+
+
+def check_block_cast_rows(
+    inputs: Inputs, x: torch.Tensor, scales: torch.Tensor, global_scale: torch.Tensor | None
+) -> None:
+    """Every bit of a grouped dispatch that cast to MXFP8, or with `global_scale` to NVFP4."""
+    numbers, _ = inputs.arrivals("grouped")
+    if len(x) != len(numbers):
+        raise WrongResult(f"the output has {len(x)} rows, not {len(numbers)}")
+    for part in _chunks(len(x)):
+        rows = inputs.rows(numbers[part])
+        wanted = to_mxfp8(rows) if global_scale is None else to_nvfp4(rows, global_scale)
+        for found, due in zip((x, scales), wanted, strict=True):
+            _require((found.view(torch.uint8)[part] == due).all(1), part, "cast row")
 
 
 def check_counts(inputs: Inputs, counts: torch.Tensor) -> None:

@@ -12,6 +12,9 @@ from hybrid_ep.bench.layer import Layer
 from hybrid_ep.bench.reference import Trial
 from hybrid_ep.executor import Dispatched, Executor, Handle
 
+_AMAX = 10.0
+"""Above all values of the inputs' rows."""
+
 
 def prepare(case: Case, inputs: Inputs, ep: Executor) -> Trial:
     """Collective."""
@@ -25,6 +28,10 @@ def _dispatch(case: Case, inputs: Inputs, ep: Executor) -> Trial:
         options |= {"low_latency": True, "quantize": "fp8"}
     elif case.fp8:
         x, options["scales"] = inputs.fp8_rows(inputs.numbers)
+    elif case.quantize:
+        options["quantize"] = case.quantize
+        if case.quantize == "nvfp4":
+            options["global_scale"] = torch.tensor(_AMAX / (6 * 448), device=inputs.device)
     elif case.host:
         options["max_rows"] = inputs.all_ids.numel()
 
@@ -33,6 +40,9 @@ def _dispatch(case: Case, inputs: Inputs, ep: Executor) -> Trial:
         if case.low_latency:
             assert got.scales is not None
             reference.check_cast_rows(inputs, got.x, got.scales)
+        elif case.quantize:
+            assert got.scales is not None
+            reference.check_block_cast_rows(inputs, got.x, got.scales, options.get("global_scale"))
         else:
             rows = got.x[: len(inputs.slots)] if case.host else got.x
             reference.check_rows(inputs, case.layout, rows, got.scales)
@@ -45,9 +55,15 @@ def _combine(case: Case, inputs: Inputs, ep: Executor) -> Trial:
     handle, weights, rows = got.handle, got.weights, len(got.x)
     del got
     y = _outputs(case, inputs, ep, handle, rows)
+    quantize = "fp8" if case.fp8_sums else None
+    tolerance = reference.SUM_TOLERANCE + case.fp8_sums * reference.FP8_TOLERANCE
+
+    def call() -> torch.Tensor:
+        sent = ep.combine_buffer(handle) if y is None else y
+        return ep.combine(sent, handle, weights=weights, quantize=quantize)
+
     return Trial(
-        lambda: ep.combine(ep.combine_buffer(handle) if y is None else y, handle, weights=weights),
-        lambda out: reference.check_sums(inputs, case.layout, out, weighted=case.weighted),
+        call, lambda out: reference.check_sums(inputs, case.layout, out, case.weighted, tolerance)
     )
 
 

@@ -67,10 +67,25 @@ def test_uniform_demand_is_the_mean_of_all_choices(groups):
         assert getattr(expected, name) == pytest.approx(getattr(counted, name)), name
 
 
+def test_formats_shrink_the_rows():
+    sizes = {None: 14336, "fp8": 7392, "mxfp8": 7392, "nvfp4": 4032}
+    for name, nbytes in sizes.items():
+        report = analyze("h100-2x8-ib", "deepseek-v3", quantize=name, fp8_combine=bool(name))
+        assert report["dispatch"]["bytes_per_row"] == nbytes
+        for link, size in (("nvlink", 14336), ("rail", 7392 if name else 14336)):
+            load = report["combine"]["links"][link]
+            assert load["row_bytes"] == max(load["rows_sent"]) * size
+    for options in ({"quantize": "int8"}, {"quantize": "nvfp4", "fp8": True}):
+        with pytest.raises(ConfigError, match="quantize="):
+            analyze("h100-1x8", "deepseek-v3", **options)
+
+
 def test_a_case_worked_by_hand():
     """Every token of two lone ranks crosses the rail."""
     topology = Topology(nodes=2, ranks_per_node=1, kernels={"sms": 8})
-    report = report_on(Job(topology, Model(hidden=1024, num_experts=2, top_k=2), 400, fp8=True))
+    report = report_on(
+        Job(topology, Model(hidden=1024, num_experts=2, top_k=2), 400, quantize="fp8")
+    )
     # Each channel has a header and 16 bytes of counts. A token's record is two vectors.
     notify = 8 * (32 + 16) + 400 * 32
     rail = report["dispatch"]["links"]["rail"]
@@ -230,6 +245,7 @@ def test_the_manual_has_the_present_estimates():
         links = {"nvlink": {"bandwidth": 200e9 if "H800" in hardware else 450e9}}
         topology = Topology(nodes=int(ranks) // 8, ranks_per_node=8, links=links)
         model = Model(hidden=7168, num_experts=int(experts), top_k=8)
-        report = report_on(Job(topology, model, int(tokens), fp8=True, decode=int(tokens) == 128))
+        job = Job(topology, model, int(tokens), quantize="fp8", decode=int(tokens) == 128)
+        report = report_on(job)
         found = [report[call]["estimated_us"] for call in ("dispatch", "combine")]
         assert found == pytest.approx(list(map(float, estimated.split("/"))), rel=0.02)

@@ -21,6 +21,12 @@ def plan(
         ),
     ] = None,
     fp8: Annotated[bool, typer.Option("--fp8", help="Dispatch FP8 rows.")] = False,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help="Dispatch fp8, mxfp8 or nvfp4 rows.")
+    ] = None,
+    fp8_combine: Annotated[
+        bool, typer.Option("--fp8-combine", help="Combine sends its sums as FP8.")
+    ] = False,
     decode: Annotated[bool, typer.Option("--decode", help="Plan low-latency calls.")] = False,
     ranks: Annotated[
         int | None,
@@ -75,6 +81,8 @@ def plan(
         tokens=tokens,
         ranks=ranks,
         fp8=fp8,
+        quantize=quantize,
+        fp8_combine=fp8_combine,
         decode=decode,
         routing=routing,
         layer=layer,

@@ -23,7 +23,8 @@ def subtitle(report: Report) -> str:
     return (
         f"{ranks} ranks, {report['tokens']} tokens each, hidden {model['hidden']}, "
         f"top-{model['top_k']} of {model['num_experts']}, "
-        f"{'FP8' if report['fp8'] else 'BF16'} dispatch{', decode' * report['decode']}"
+        f"{(report['quantize'] or 'bf16').upper()} dispatch"
+        f"{', FP8 combine' * report['fp8_combine']}{', decode' * report['decode']}"
     )
 
 
