@@ -79,28 +79,6 @@ struct Worker {
     __syncwarp();
   }
 
-  // Starts to load `size` bytes from each of `count` addresses, `stride` apart from `offset` on.
-  // Gives the bytes to `await`.
-  template <class AddressAt>
-  __device__ __forceinline__ int fetch_each(int count, int offset, int stride, int size, Use use,
-                                            AddressAt address_at) {
-    timer.start_reads(count, size, address_at);
-    int requested = 0;
-    if constexpr (HEP_UNALIGNED) {
-      ROLLED for (int place = 0; place < count; ++place) {
-        requested += fetch(offset + place * stride, link::real(address_at(place)), size, use);
-      }
-      return requested;
-    }
-    if (ptx::elect()) {
-      ROLLED for (int place = 0; place < count; ++place) {
-        ptx::bulk_load(at(offset + place * stride), link::real(address_at(place)), size, barrier(),
-                       ptx::cache_policy(use));
-      }
-    }
-    return count * size;
-  }
-
   // Starts to load a batch: for each job, `row_bytes` and then `metadata_bytes` from the lane's
   // `slot`, `stride` after the job before. Gives the bytes to `await`.
   __device__ int fetch_batch(int count, int stride, Slot slot, int row_bytes, int metadata_bytes,
@@ -126,11 +104,10 @@ struct Worker {
     }
     parity ^= 1;
     __syncwarp();
-    timer.await_transfers();
+    timer.await_transfer();
   }
 
-  // Starts to store bytes that have been handed to TMA. `commit` must follow. A store to a peer
-  // takes its `link::real` address, and the timer must hear of it.
+  // Starts to store bytes that have been handed to TMA. `commit` must follow.
   __device__ void store(char* to, int offset, int size, Use use) const {
     if (is_unaligned(to, size)) return copy_unaligned(to, at(offset), size);
     if (ptx::elect()) ptx::bulk_store(to, at(offset), size, ptx::cache_policy(use));
@@ -141,7 +118,6 @@ struct Worker {
   // Waits for the stores to land, so that a release after this covers them.
   __device__ void settle() {
     ptx::bulk_wait_written();
-    timer.await_landing();
     ptx::fence_async_global();
     __syncwarp();
   }

@@ -76,10 +76,8 @@ __device__ __forceinline__ bool is_before(u32 time) {
 }
 
 // It does not pause, which in a branch would end the proof of `ptx::uniform`.
-__device__ __forceinline__ void hold_thread(const void* address, Direction direction, u32 bytes,
-                                            u32 delay_ns) {
-  if (peer_of(address) < 0) return;
-  for (const u32 end = end_of(address, direction, bytes, delay_ns); is_before(end);) {
+__device__ __forceinline__ void hold_until(u32 time) {
+  while (is_before(time)) {
   }
 }
 
@@ -106,7 +104,7 @@ __device__ __forceinline__ char* on_rank(const DevComm& comm, int local, char* a
   return address + (static_cast<u64>(local + 1) << model::kPeerShift);
 }
 
-// The address alone, for a bulk copy whose time a `Timer` keeps.
+// The address alone, for a copy whose time a `Timer` keeps.
 template <class T>
 __device__ __forceinline__ T* real(T* address) {
   if constexpr (!kModelled) return address;
@@ -116,11 +114,12 @@ __device__ __forceinline__ T* real(T* address) {
 // A thread makes one trip for `bytes` from `address` on. Loads that depend on them need another.
 template <class T>
 __device__ __forceinline__ T* read(T* address, u32 bytes = sizeof(T)) {
-  if constexpr (kModelled) model::hold_thread(address, model::kIn, bytes, model::state().read_ns);
+  if (kModelled && model::peer_of(address) >= 0)
+    model::hold_until(model::end_of(address, model::kIn, bytes, model::state().read_ns));
   return real(address);
 }
 
-// A thread is about to store `bytes` from `address` on. The signal that follows waits for them.
+// A thread is about to store a few `bytes` from `address` on. They are booked with the next rows.
 template <class T>
 __device__ __forceinline__ T* write(T* address, u32 bytes = sizeof(T)) {
   if (const int peer = model::peer_of(address); kModelled && peer >= 0)
@@ -128,15 +127,29 @@ __device__ __forceinline__ T* write(T* address, u32 bytes = sizeof(T)) {
   return real(address);
 }
 
-// A thread is about to store a word that the peer polls, which goes one way.
+// A thread is about to store a word that the peer polls, which goes one way. The rows that it
+// stands for have had their time on the link: see `start_write`.
 __device__ __forceinline__ u64* signal(u64* word) {
-  if constexpr (kModelled) model::hold_thread(word, model::kOut, 8, model::state().read_ns / 2);
+  if (kModelled && model::peer_of(word) >= 0)
+    model::hold_until(ptx::now_ns() + model::state().read_ns / 2);
   return real(word);
 }
 
-// When a warp's bulk copies end. All lanes call every method together.
+// Whether a warp needs a `Timer` for any of `count` addresses.
+template <class AddressAt>
+__device__ __forceinline__ bool any_peer(int count, AddressAt address_at) {
+  bool any = false;
+  ROLLED for (int first = 0; kModelled && first < count; first += kWarpSize) {
+    any |=
+        __any_sync(kAllLanes, model::peer_of(address_at(min(first + lane_id(), count - 1))) >= 0);
+  }
+  return any;
+}
+
+// When a warp's asynchronous copies end. All lanes call every method together, and a time of zero
+// is nothing to wait for.
 struct Timer {
-  u32 transferred = 0, landed = 0;  // Zero if there is nothing to wait for.
+  u32 transferred = 0;
 
   // Each lane that `has` one starts a load of `bytes`.
   __device__ void start_read(bool has, const void* address, u32 bytes) {
@@ -147,36 +160,27 @@ struct Timer {
     }
   }
 
-  template <class AddressAt>
-  __device__ void start_reads(int count, u32 bytes, AddressAt address_at) {
-    ROLLED for (int first = 0; kModelled && first < count; first += kWarpSize) {
-      const void* address = address_at(min(first + lane_id(), count - 1));
-      if (rarely(__any_sync(kAllLanes, model::peer_of(address) >= 0)))
-        start_read(first + lane_id() < count, address, bytes);
-    }
+  // Waits for the loads of the lanes that `need` theirs.
+  __device__ void await_transfer(bool need = true) {
+    await_until(need ? transferred : 0);
+    if (need) transferred = 0;
   }
 
-  // Each lane that `has` one has just started the last of its stores of `bytes` in all. They hold
-  // up the next loads if the link is full. Word of their landing takes a trip more.
-  __device__ void wrote(bool has, const void* address, u32 bytes) {
+  // Each lane that `has` one starts to store `bytes`. Gives the time when the link has taken them.
+  static __device__ u32 start_write(bool has, const void* address, u32 bytes) {
+    u32 end = 0;
     if constexpr (kModelled) {
-      if (has && model::peer_of(address) >= 0) {
-        transferred = model::end_of(address, model::kOut, bytes, 0) | 1;
-        landed = (transferred + model::state().read_ns) | 1;
-      }
+      if (has && model::peer_of(address) >= 0)
+        end = model::end_of(address, model::kOut, bytes, 0) | 1;
       __syncwarp();
     }
+    return end;
   }
 
-  __device__ void await_transfers() { await(transferred); }
-  __device__ void await_landing() { await(landed); }
-
- private:
-  static __device__ void await(u32& end) {
+  static __device__ void await_until(u32 end) {
     if constexpr (kModelled) {
       if (!rarely(__any_sync(kAllLanes, end != 0))) return;
       while (__any_sync(kAllLanes, (end != 0) & model::is_before(end))) ptx::pause();
-      end = 0;
     }
   }
 };

@@ -1,9 +1,8 @@
-// Sums rows in float32. A worker loads the same piece of all of a sum's operands in one trip, adds
-// them in shared memory, and stores the result from there.
+// Sums rows in float32. A worker streams the operands of a batch of sums through its share, a
+// stripe at a time, with the rest of the share always on request. Results leave from registers.
 #pragma once
 
-#include "common/copy.cuh"
-#include "common/items.cuh"
+#include "common/stripes.cuh"
 
 namespace hep {
 
@@ -28,190 +27,162 @@ struct alignas(16) Operand {
   u16 rows;         // In a partial sum's first row, how many it has. In its others, none.
 };
 
-// A summing worker's list follows its share. It has room for a token's slots and a bias, and if
+// A summing worker's list follows its stages. It has room for a token's slots and a bias, and if
 // those are few, for several tokens'.
-__device__ __forceinline__ int list_rows(const DevComm& comm) {
-  return round_up(max(40, comm.top_k + 1), 8);
-}
-
-__device__ __forceinline__ int list_bytes(const DevComm& comm) {
-  return list_rows(comm) * sizeof(Operand);
-}
-
-// A summing worker with an even share.
-__device__ __forceinline__ Worker even_summer(const Block& block, int number) {
-  return {number, number * kSlotBytes, kSlotBytes - list_bytes(block.comm)};
-}
+constexpr int kListRows = round_up(kMaxTopK + 1, 8);
+constexpr int kStages = (kSlotBytes - kListRows * sizeof(Operand)) / kStripeBytes;
 
 __device__ __forceinline__ Operand* operands_of(const Block& block, const Worker& worker, int job) {
-  return at<Operand>(worker.at(worker.bytes), 0) + job * (block.comm.top_k + 1);
+  return at<Operand>(worker.at(kStages * kStripeBytes), 0) + job * (block.comm.top_k + 1);
 }
 
 // The most jobs whose lists fit, and whose slots take one round of lanes.
 __device__ __forceinline__ int most_sums(const DevComm& comm) {
-  return min(SlotLanes(comm).jobs(), list_rows(comm) / (comm.top_k + 1));
+  return min(SlotLanes(comm).jobs(), kListRows / (comm.top_k + 1));
 }
 
-// A warp adds a stripe at a time, of which each lane has a few vectors.
-constexpr int kStripeVectors = 2, kVectorStep = 16 * kWarpSize;
-constexpr int kStripeBytes = kStripeVectors * kVectorStep;
+// An operand of a batch, with what is to be done with it.
+struct alignas(16) Term {
+  enum Mark : u32 {
+    kWeighted = 1,      // It is part of a weighted sum, which is rounded on its own.
+    kEndsWeighted = 2,  // It is the last of those.
+    kWhole = 4,         // That sum, or else the row, is the job's result as it is.
+    kEndsJob = 8,
+  };
+  static constexpr int kJobShift = 4;
 
-struct Stripe {
-  uint4 vectors[kStripeVectors];
-
-  // `first` is the lane's first vector. Past the end of a piece it reads what nobody will use.
-  static __device__ __forceinline__ Stripe read(const char* first) {
-    Stripe stripe;
-#pragma unroll
-    for (int vector = 0; vector < kStripeVectors; ++vector)
-      stripe.vectors[vector] = *reinterpret_cast<const uint4*>(first + vector * kVectorStep);
-    return stripe;
-  }
-
-  __device__ __forceinline__ void write(char* first, int bytes) const {
-#pragma unroll
-    for (int vector = 0; vector < kStripeVectors; ++vector)
-      if (vector * kVectorStep < bytes) *at<uint4>(first, vector * kVectorStep) = vectors[vector];
-  }
+  const char* row;
+  float weight;
+  u32 marks;
 };
 
-struct StripeSum {
-  float values[kStripeVectors][kVectorItems] = {};
+// Rewrites the lists of `jobs`, as bits, to one list of terms. Gives its end.
+__device__ __forceinline__ Term* list_terms(const Block& block, const Worker& worker, Sum sum,
+                                            u32 jobs, Operands kind) {
+  const bool experts = kind == Operands::expert_rows;
+  Term* terms = reinterpret_cast<Term*>(operands_of(block, worker, 0));
+  ROLLED for (; jobs; jobs &= jobs - 1) {
+    const int job = __ffs(jobs) - 1, count = __shfl_sync(kAllLanes, sum.operands, job);
+    const Operand* list = operands_of(block, worker, job);
+    ROLLED for (int first = 0; first < count; first += kWarpSize) {
+      const int place = min(first + lane_id(), count - 1);
+      const Operand own = list[place];
+      const bool last = place == count - 1;
+      const bool ends = last | (!experts & (list[place + !last].rows != 0));
+      bool weighted = (own.rows != 1) | (own.weight != kUnitWeight);
+      if (experts) weighted = __any_sync(kAllLanes, weighted) | (count > kWarpSize);
+      const bool whole = experts & (weighted | (count == 1));
+      __syncwarp();
+      terms[place] = {own.row, __uint_as_float(own.weight),
+                      weighted * Term::kWeighted | ends * Term::kEndsWeighted |
+                          whole * Term::kWhole | last * Term::kEndsJob | job << Term::kJobShift};
+    }
+    terms += count;
+  }
+  __syncwarp();
+  return terms;
+}
 
-  __device__ __forceinline__ void add(const Stripe& stripe) {
-    add(stripe, [](float item) { return item; });
+// Gives the first stripe of each term in turn, then the second of each, and so on. Each stage of
+// the share holds one, and is requested again as soon as it has been read.
+class StripeStream {
+ public:
+  __device__ StripeStream(const Worker& worker, const Term* first, const Term* last, int begin,
+                          int end, bool remote)
+      : stages(worker.at(16 * lane_id())),
+        first(first),
+        last(last),
+        next(first),
+        offset(begin + 16 * lane_id()),
+        end(end),
+        remote(remote) {
+    ROLLED do request(next->row);
+    while (stage);
   }
 
-  __device__ __forceinline__ void add_weighted(const Stripe& stripe, u32 weight) {
-    add(stripe, [&](float item) { return __fmul_rn(item, __uint_as_float(weight)); });
-  }
-
-  __device__ __forceinline__ Stripe rounded() const {
-    Stripe stripe;
-#pragma unroll
-    for (int vector = 0; vector < kStripeVectors; ++vector)
-      stripe.vectors[vector] = pack_vector(values[vector]);
+  __device__ __forceinline__ Stripe take() {
+    const char* row = next->row;
+    ptx::async_wait<kStages - 1>();
+    if (rarely(remote)) timer.await_transfer(keeps_time());
+    const Stripe stripe = Stripe::read(stages + stage);
+    request(row);
     return stripe;
   }
 
  private:
-  template <class Scale>
-  __device__ __forceinline__ void add(const Stripe& stripe, Scale scale) {
-#pragma unroll
-    for (int vector = 0; vector < kStripeVectors; ++vector) {
-      float items[kVectorItems];
-      unpack_vector(stripe.vectors[vector], items);
-#pragma unroll
-      for (int item = 0; item < kVectorItems; ++item)
-        values[vector][item] = __fadd_rn(values[vector][item], scale(items[item]));
-    }
+  // Under the link model, lane s does so for stage s.
+  __device__ bool keeps_time() const { return stage == lane_id() * kStripeBytes; }
+
+  __device__ __forceinline__ void request(const char* row) {
+    if (const int left = end - offset + 16 * lane_id(); rarely(remote))
+      timer.start_read(keeps_time() && left > 0, row, min(left, kStripeBytes));
+    Stripe::start_load(stages + stage, link::real(row) + offset, end - offset);
+    ptx::async_commit();
+    stage = stage == (kStages - 1) * kStripeBytes ? 0 : stage + kStripeBytes;
+    if (++next != last) return;
+    next = first;
+    offset += kStripeBytes;
   }
+
+  char* stages;
+  const Term *first, *last, *next;
+  u32 offset;  // The lane's, in a row.
+  int end, stage = 0;
+  bool remote;
+  link::Timer timer;
 };
 
-// Which of the first 32 operands are partial sums that need only be added, as bits.
-__device__ __forceinline__ u32 finished_sums(const Operand* list, int count, Operands kind) {
-  if (kind == Operands::expert_rows) return 0;
-  const Operand& own = list[lane_id() < count ? lane_id() : 0];
-  return __ballot_sync(kAllLanes, (own.rows == 1) & (own.weight == kUnitWeight));
-}
-
-// The sum of a stripe of `count` operands, whose pieces are `stride` apart from `first` on.
-__device__ __forceinline__ Stripe sum_stripe(const Operand* list, int count, u32 finished,
-                                             const char* first, int stride, Operands kind) {
+// The next stripe of the `job` whose first term is `term`. It leaves that at the job's last.
+__device__ __forceinline__ Stripe sum_stripe(StripeStream& stream, const Term*& term, int& job) {
   StripeSum total;
-  ROLLED for (const Operand* end = list + count; list < end;) {
-    Stripe term = Stripe::read(first);
-    if (finished & 1) {
-      ++list;
-      first += stride;
-      finished >>= 1;
-    } else {
-      StripeSum partial;
-      ROLLED for (const Operand* stop = kind == Operands::expert_rows ? end : list + list->rows;;) {
-        partial.add_weighted(term, list->weight);
-        first += stride;
-        finished >>= 1;
-        if (++list == stop) break;
-        term = Stripe::read(first);
+  ROLLED for (;; ++term) {
+    Term own = *term;
+    Stripe stripe = stream.take();
+    if (own.marks & Term::kWeighted) {
+      StripeSum sum = StripeSum::weighted(stripe, own.weight);
+      ROLLED while (!(own.marks & Term::kEndsWeighted)) {
+        own = *++term;
+        sum.add_weighted(stream.take(), own.weight);
       }
-      term = partial.rounded();
-      if (kind == Operands::expert_rows) return term;
+      stripe = sum.rounded();
     }
-    total.add(term);
+    job = own.marks >> Term::kJobShift;
+    if (own.marks & Term::kWhole) return stripe;
+    total.add(stripe);
+    if (own.marks & Term::kEndsJob) return total.rounded();
   }
-  return total.rounded();
 }
 
-// What a worker's share holds at once: the same piece of every operand of some sums.
-struct Pieces {
-  u32 sums;    // As bits.
-  int stride;  // Of the pieces.
-
-  // Takes the first of the sums that are `left`, and if its rows fit whole, those after it that do.
-  __device__ Pieces(const Worker& worker, u32 left, Sum sum, int row_bytes) {
-    const int first = __ffs(left) - 1;
-    int through = left >> lane_id() & 1 ? max(sum.operands, 1) : 0;
-    const int most = worker.bytes / __shfl_sync(kAllLanes, through, first);
-    stride = round_up(row_bytes, 16);
-    sums = 1u << first;
-    if (most < stride) {
-      stride = most & -(most < kVectorStep ? 16 : kVectorStep);
-      return;
-    }
-    ROLLED for (int step = 1; left >> step >= sums && step < kWarpSize; step *= 2) {
-      const int below = __shfl_up_sync(kAllLanes, through, step);
-      if (lane_id() >= step) through += below;
-    }
-    sums = left & __ballot_sync(kAllLanes, through * stride <= worker.bytes);
-  }
-
-  // Calls `visit(job, operands, offset of its first piece)` for each sum.
-  template <class Visit>
-  __device__ __forceinline__ void for_each(Sum sum, Visit visit) const {
-    int offset = 0;
-    ROLLED for (u32 rest = sums; rest; rest &= rest - 1) {
-      const int job = __ffs(rest) - 1, operands = __shfl_sync(kAllLanes, sum.operands, job);
-      visit(job, operands, offset);
-      offset += max(operands, 1) * stride;
-    }
-  }
-};
-
-// Starts to store `span` of each of `count` jobs' sums. The operands are free on return. A sum
-// takes the place of its first operand, and an expert's single, unweighted row is its own sum.
-__device__ __forceinline__ void reduce(const Block& block, Worker& worker, Sum sum, int count,
-                                       Span span, Operands kind, Use use) {
-  const int begin = span.begin * kItemBytes, end = span.end * kItemBytes;
+// Stores `span` of each of `count` jobs' sums. The operands are free on return, and a release that
+// follows covers the sums.
+__device__ __forceinline__ void reduce(const Block& block, const Worker& worker, Sum sum, int count,
+                                       Span span, Operands kind) {
+  const int begin = span.begin * kItemBytes, end = span.end * kItemBytes, own = 16 * lane_id();
   const bool has = sum.out && lane_id() < count && begin < end;
-  ROLLED for (u32 left = __ballot_sync(kAllLanes, has); left;) {
-    const Pieces pieces(worker, left, sum, end - begin);
-    left &= ~pieces.sums;
-    ROLLED for (int offset = begin; offset < end; offset += pieces.stride) {
-      const int bytes = min(pieces.stride, end - offset);
-      worker.reclaim();
-      int requested = 0;
-      pieces.for_each(sum, [&](int job, int operands, int first) {
-        const Operand* list = operands_of(block, worker, job);
-        requested += worker.fetch_each(operands, first, pieces.stride, bytes, use,
-                                       [&](int place) { return list[place].row + offset; });
-      });
-      worker.await(requested);
-      pieces.for_each(sum, [&](int job, int operands, int first) {
-        const Operand* list = operands_of(block, worker, job);
-        const bool as_it_is =
-            kind == Operands::expert_rows && operands == 1 && list->weight == kUnitWeight;
-        const u32 finished = finished_sums(list, operands, kind);
-        ROLLED for (int byte = 16 * lane_id(); byte < bytes && !as_it_is; byte += kStripeBytes) {
-          char* own = worker.at(first + byte);
-          sum_stripe(list, operands, finished, own, pieces.stride, kind).write(own, bytes - byte);
-        }
-        worker.hand_to_tma();
-        worker.store(from_lane(link::real(sum.out), job) + offset, first, bytes, kAgain);
-      });
-      worker.commit();
+  const u32 carried = link::Timer::start_write(has, sum.out, end - begin);
+  sum.out = link::real(sum.out);
+  ROLLED for (u32 jobs = __ballot_sync(kAllLanes, has && !sum.operands); rarely(jobs);
+              jobs &= jobs - 1) {
+    char* out = from_lane(sum.out, __ffs(jobs) - 1) + own;
+    ROLLED for (int offset = begin; offset < end; offset += kStripeBytes) {
+      Stripe{}.store(out + offset, end - offset - own);
     }
   }
-  worker.timer.wrote(has, sum.out, end - begin);
+  const Term* first = reinterpret_cast<Term*>(operands_of(block, worker, 0));
+  const Term* last = list_terms(block, worker, sum, __ballot_sync(kAllLanes, has), kind);
+  if (first != last) {
+    const bool remote = link::any_peer(last - first, [&](int term) { return first[term].row; });
+    StripeStream stream(worker, first, last, begin, end, remote);
+    ROLLED for (int offset = begin; offset < end; offset += kStripeBytes) {
+      ROLLED for (const Term* term = first; term != last; ++term) {
+        int job;
+        const Stripe stripe = sum_stripe(stream, term, job);
+        stripe.store(from_lane(sum.out, job) + offset + own, end - offset - own);
+      }
+    }
+  }
+  link::Timer::await_until(carried);
+  __syncwarp();
 }
 
 }  // namespace hep

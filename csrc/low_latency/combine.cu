@@ -126,8 +126,8 @@ __device__ __forceinline__ Sum list_for_output(const Block& block, const Worker&
     if (partial.place == kSummed) return Operand{row, partial.weight};
     return Operand{expert_rows_of(block, rank - comm.first_rank) + partial.offset, partial.weight};
   };
-  const PartialSums found = list_partial_sums(
-      block, worker, 1, rank_of, [](JobSlot, u32) { return kAllLanes; }, locate);
+  const PartialSums found =
+      list_partial_sums(block, worker, 1, rank_of, [](JobSlot, u32) { return kAllLanes; }, locate);
   float* values;
   const Sum sum = last_sum(block, worker, block.first_token(blockIdx.x) + index, found, values);
   if (rarely(block.args.metadata_pitch) && span.begin == 0)
@@ -139,7 +139,7 @@ __device__ __forceinline__ Sum list_for_output(const Block& block, const Worker&
 
 // A worker's part in a pass. All passes share one copy of the sum's code, which is then fetched
 // once. Where rows go apart, a job is one slot of an entry or of a token.
-__device__ __forceinline__ bool run_pass(const Block& block, Worker& worker, Pass pass,
+__device__ __forceinline__ bool run_pass(const Block& block, const Worker& worker, Pass pass,
                                          Channel channel) {
   const int shift =
       pass != kReceiving && rows_go_apart(block, block.comm.rank) ? SlotLanes(block.comm).shift : 0;
@@ -157,9 +157,8 @@ __device__ __forceinline__ bool run_pass(const Block& block, Worker& worker, Pas
     else
       sum = list_for_output(block, worker, item, span);
     reduce(block, worker, sum, 1, span,
-           pass == kReceiving ? Operands::partial_sums : Operands::expert_rows, kOnce);
+           pass == kReceiving ? Operands::partial_sums : Operands::expert_rows);
   });
-  worker.settle();
   return ok;
 }
 
@@ -184,7 +183,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
   const Channel channel = Route(block).channel(blockIdx.x);
   const WorkspaceGuard guard(block);
   if (!block.open() || !guard.enter(block)) return;
-  Worker worker = even_summer(block, own_warp());
+  const Worker worker(own_warp());
   const bool works = worker.number < kWorkers;
 
   bool ok = true;
@@ -202,8 +201,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
       notify_all(block, [&](const Transport& transport, int rank) {
         return post_sums(block, transport, rank);
       });
-    else
-      ptx::fence_async_global();
     if constexpr (Transport::kPresent) __syncthreads();  // After a call: see `ptx::uniform`.
   }
 }

@@ -97,7 +97,6 @@ __device__ __forceinline__ bool send_weights(const Block& block, bool pushes) {
   const bool ok = for_each_remote_rank(
       block, block.comm.weight_flags,
       [&](const Transport& transport, int rank) { return post_weights(block, transport, rank); });
-  ptx::fence_async_global();
   return all_in_block(ok);
 }
 
@@ -132,7 +131,6 @@ __device__ __forceinline__ bool weigh_list(const Block& block, Operand* list, in
     operand.weight = tagged;
   }
   __syncwarp();
-  ptx::fence_async_global();
   return ok;
 }
 

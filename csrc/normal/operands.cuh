@@ -102,7 +102,7 @@ __device__ __forceinline__ PartialSums list_partial_sums(const Block& block, con
   const SlotLanes lanes(block.comm);
   // The worker's share is idle, so it holds the rows by slot until those are sorted.
   const auto by_slot = [&](int job) { return at<Operand>(worker.at(0), 0) + (job << lanes.shift); };
-  worker.reclaim();
+  __syncwarp();
   lanes.for_each(count, [&](JobSlot own) {
     if (own.real) by_slot(own.job)[own.slot].contributor = contributor_of(own);
   });

@@ -73,7 +73,7 @@ __device__ __forceinline__ RingPlace pulled_place(const Block& block, int first_
 }
 
 // A rank's sum of an entry's rows goes into a ring, which is the forwarder's or its own.
-__device__ __forceinline__ int rank_sums(const Block& block, Worker& worker, int channel,
+__device__ __forceinline__ int rank_sums(const Block& block, const Worker& worker, int channel,
                                          int first_entry, const Batches& batches,
                                          CachedProgress& credits, Sum& sum) {
   const DevComm& comm = block.comm;
@@ -86,7 +86,6 @@ __device__ __forceinline__ int rank_sums(const Block& block, Worker& worker, int
   const ExpertRows rows =
       list_expert_rows(block, worker, first_entry + batches.job, batches.count());
   if (pushes(comm)) place = pushed_place(block, entry, rows.first_slot);
-  worker.settle();  // The last sums have been landing while these entries were on their way.
   advance(block, __shfl_sync(kAllLanes, entry.position, 0));
   const bool uses_ring = args.pitch && !(args.zero_copy && args.layout == kPlain);
   const int ready =
@@ -168,7 +167,7 @@ __device__ __forceinline__ Operand node_operand(const Block& block, Partial part
 }
 
 // A node's sum for a token that this rank forwards. On one node that is the result.
-__device__ __forceinline__ int node_sums(const Block& block, Worker& worker, int channel,
+__device__ __forceinline__ int node_sums(const Block& block, const Worker& worker, int channel,
                                          const Batches& batches, CachedProgress& summed, Sum& sum) {
   const DevComm& comm = block.comm;
   const int first_job = batches.job;
@@ -176,7 +175,6 @@ __device__ __forceinline__ int node_sums(const Block& block, Worker& worker, int
   const Forwarded token(comm, first_job + SlotLanes(comm).at(0, batches.count()).job);
   const u32 position = block.position(token.index, token.source);
   const i64 number = forwarded_number(comm, token.stream, channel, token.index);
-  if constexpr (Transport::kPresent) worker.settle();
   advance(block, __shfl_sync(kAllLanes, position, 0));
 
   const auto rank_of = [&](JobSlot own) -> u32 {
@@ -257,24 +255,6 @@ __device__ __forceinline__ int source_sums(const Block& block, const Worker& wor
   return found.ready;
 }
 
-// The worker of a summing warp. Node sums have the most operands, and may read them from peers, so
-// they get `read_ahead` bytes if that is more than their even share.
-__device__ __forceinline__ Worker summing_worker(const Block& block, WarpRole warp_map,
-                                                 WarpRole warp) {
-  constexpr int kFewestBytes = 4096;
-  const int list = list_bytes(block.comm), pool = kWorkers * (kSlotBytes - list);
-  const u32 readers = __ballot_sync(kAllLanes, warp_map.role() == Role::node_sum);
-  const u32 others = __ballot_sync(kAllLanes, warp_map.role() >= Role::rank_sum) & ~readers;
-  const int even = pool / __popc(readers | others) * __popc(readers);
-  const int given = max(even, min(block.comm.read_ahead, pool - kFewestBytes * __popc(others)));
-  const int large = given / max(__popc(readers), 1) & -kLineBytes;
-  const int small = (pool - given) / max(__popc(others), 1) & -kLineBytes;
-  const u32 below = (1u << own_warp()) - 1;
-  const int earlier = large * __popc(readers & below) + small * __popc(others & below);
-  return {warp.worker(), earlier + warp.worker() * list,
-          warp.role() == Role::node_sum ? large : small};
-}
-
 // A worker of any of the three roles. They share this loop, and so one copy of the sum's code.
 __device__ __forceinline__ bool sum(const Block& block, WarpRole warp_map, WarpRole warp) {
   const Role role = warp.role(), last = Transport::kPresent ? Role::source_sum : Role::node_sum;
@@ -287,7 +267,7 @@ __device__ __forceinline__ bool sum(const Block& block, WarpRole warp_map, WarpR
   const int weight = role == Role::rank_sum ? 4 : 1;
   const int most = min(weight * block.comm.sum_batch, most_sums(block.comm));
   Batches batches{warp.group(), jobs, batch_size(most, jobs, group_size(warp_map, warp))};
-  Worker worker = summing_worker(block, warp_map, warp);
+  const Worker worker(warp.worker());
   CachedProgress progress;
   while (batches.refill(block)) {
     Sum sum;
@@ -301,9 +281,8 @@ __device__ __forceinline__ bool sum(const Block& block, WarpRole warp_map, WarpR
     if (!count) return false;
     batches.job += count;
     reduce(block, worker, sum, count, whole_row(block),
-           role == Role::rank_sum ? Operands::expert_rows : Operands::partial_sums, kAgain);
+           role == Role::rank_sum ? Operands::expert_rows : Operands::partial_sums);
   }
-  worker.settle();
   return true;
 }
 

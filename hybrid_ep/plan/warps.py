@@ -7,10 +7,14 @@ from hybrid_ep.plan.abi import Role
 
 
 class Geometry(NamedTuple):
-    """A block has `workers` warps, with `slot_bytes` of shared memory each, and one warp more."""
+    """A block has `workers` warps, with `slot_bytes` of shared memory each, and one warp more.
+
+    In a sum, a lane has `stripe_vectors` of 16 bytes at a time: see csrc/common/stripes.cuh.
+    """
 
     workers: int
     slot_bytes: int
+    stripe_vectors: int = 2
 
     @property
     def warps(self) -> int:
@@ -25,10 +29,10 @@ class Geometry(NamedTuple):
 MOVING = Geometry(15, 14848)
 """For dispatch. A share takes a row of 7,168 BF16 values or two of FP8, with their metadata."""
 
-SUMMING = Geometry(23, 9728)
+SUMMING = Geometry(23, 9344)
 """For a normal combine, where many warps hide each other's waits."""
 
-LOW_LATENCY_SUMMING = Geometry(16, 13952)
+LOW_LATENCY_SUMMING = Geometry(16, 13440)
 """A channel's few tokens are cut in halves until every worker has a part, hence a power of two."""
 
 

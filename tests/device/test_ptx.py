@@ -153,6 +153,15 @@ SHARED_FENCE = matching(r"fence\.proxy\.async\.shared")
 GLOBAL_FENCE = matching(r"fence\.proxy\.async\.global")
 RELEASE = matching(r"st\.release")
 TRANSPORT = ("ibgda",)
+DISPATCHES, COMBINES = FAMILIES[::2], FAMILIES[1::2]
+
+
+def only(families):
+    def mark(check):
+        check.families = families
+        return check
+
+    return mark
 
 
 def check_scopes(program, family, bypass="gpu"):
@@ -205,37 +214,47 @@ def check_no_load_skips_coherence(program, family):
     assert not list(map(str, program.find(matching(r"ld\.global\.nc", outside=TRANSPORT))))
 
 
+@only(NORMAL)
 def check_signal_warp_fences_before_it_tells_peers(program, family):
-    if family in NORMAL:
-        program.require(
-            matching(r"fence\.acq_rel\.sys"),
-            after=matching(r"ld\.acquire\.cta", inside=["signal_progress"]),
-            before=matching(r"st\.relaxed", inside=["publish_to_node"]),
-        )
-
-
-def check_lanes_leave_a_slot_before_tma_takes_it(program, family):
-    users = (
-        "Stripe",
-        "list_partial_sums",
-        "cast_slot",
-        "count_tokens",
-        "receive_routing",
+    program.require(
+        matching(r"fence\.acq_rel\.sys"),
+        after=matching(r"ld\.acquire\.cta", inside=["signal_progress"]),
+        before=matching(r"st\.relaxed", inside=["publish_to_node"]),
     )
+
+
+@only(DISPATCHES)
+def check_lanes_leave_a_slot_before_tma_takes_it(program, family):
+    users = ("cast_slot", "count_tokens", "receive_routing")
     program.require(
         SHARED_FENCE,
         after=matching(r"(ld|st|atom)\.shared", inside=users),
         before=matching(f"{BULK_LOAD}|{BULK_STORE}"),
     )
-    if family.endswith("dispatch"):
-        readers = matching(r"ld\.shared", inside=("receive_scales", "receive_weight"))
-        program.require(SHARED_FENCE, after=readers, before=matching(BULK_LOAD))
+    readers = matching(r"ld\.shared", inside=("receive_scales", "receive_weight"))
+    program.require(SHARED_FENCE, after=readers, before=matching(BULK_LOAD))
 
 
+def check_only_dispatch_uses_tma(program, family):
+    """So a combine needs no fence between proxies, and a release covers all its stores."""
+    assert bool(program.find(matching(f"{BULK_LOAD}|{BULK_STORE}"))) == family.endswith("dispatch")
+
+
+@only(COMBINES)
+def check_a_stripe_lands_before_it_is_read(program, family):
+    program.require(
+        matching(r"cp\.async\.wait_group"),
+        after=matching(r"cp\.async\.commit_group"),
+        before=matching(r"ld\.shared", inside=["Stripe"]),
+    )
+
+
+@only(DISPATCHES)
 def check_stores_leave_a_slot_before_it_is_refilled(program, family):
     program.require(STORES_READ, after=matching(BULK_STORE), before=matching(BULK_LOAD))
 
 
+@only(DISPATCHES)
 def check_tma_loads_follow_the_acquire(program, family):
     """A normal call's notifies bring no rows."""
     program.require(
@@ -245,18 +264,11 @@ def check_tma_loads_follow_the_acquire(program, family):
     )
 
 
+@only(DISPATCHES)
 def check_tma_stores_land_before_the_release(program, family):
     program.require(GLOBAL_FENCE, after=STORES_LANDED, before=RELEASE)
-    if family != "combine":
-        for_peers = matching(BULK_STORE, inside=("stage", "stage_channel", "run_pass"))
-        # Only this kernel waits between its stores. The report of a failed wait brings no rows.
-        reports = ["fail"] if family == "low_latency_combine" else []
-        signals = matching(r"st\.release", outside=reports)
-        program.require(STORES_LANDED, after=for_peers, before=signals)
-        return
-    # One loop serves all three sums, and the last of them has no reader to wait for.
-    for store in program.find(matching(BULK_STORE)):
-        assert any(map(STORES_LANDED, program.reached(store, RELEASE))), f"{store} never lands"
+    for_peers = matching(BULK_STORE, inside=("stage", "stage_channel"))
+    program.require(STORES_LANDED, after=for_peers, before=RELEASE)
 
 
 def check_requests_are_written_before_the_nic_hears_of_them(program, family):
@@ -277,8 +289,10 @@ def real(family, bypass="gpu"):
     return Program(emit_ptx(spec_for(family, "ibgda", bypass=bypass)))
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "check"),
+    [(family, check) for check in CHECKS for family in getattr(check, "families", FAMILIES)],
+)
 def test_the_kernels(family, check):
     check(real(family), family)
 
@@ -299,20 +313,15 @@ MUTANTS = {
             r"ptx::fence<kNvlink>\(\);",
             "",
         ),
-        (
-            check_lanes_leave_a_slot_before_tma_takes_it,
-            "common/reduce.cuh",
-            r"worker\.hand_to_tma\(\);",
-            "",
-        ),
+        (check_a_stripe_lands_before_it_is_read, "common/reduce.cuh", r"ptx::async_wait<.*;", ""),
+    ],
+    "dispatch": [
         (
             check_tma_loads_follow_the_acquire,
             "common/progress.cuh",
             r"ptx::fence_async_global\(\);",
             "",
         ),
-    ],
-    "dispatch": [
         (check_scopes, "notify/exchange.cuh", "store_release<kNvlink>", "store_release<kBypass>"),
         (
             check_tma_stores_land_before_the_release,
@@ -344,7 +353,7 @@ MUTANTS = {
         (
             check_tma_stores_land_before_the_release,
             "common/copy.cuh",
-            r"(timer\.await_landing\(\);)\s*ptx::fence_async_global\(\);",
+            r"(ptx::bulk_wait_written\(\);)\s*ptx::fence_async_global\(\);",
             r"\1",
         ),
     ],
