@@ -76,8 +76,8 @@ class Fp8:
     zeros after the last. Column-major scales have a row stride of 1 and a column stride of the rows
     (batched: of each expert's rows) rounded up to 4.
 
-    All that is for the `format` "fp8". The others take only `cast` and `swizzled`, and
-    docs/formats.md defines them.
+    All that is for the `format` "fp8". The others take only `cast`, and docs/formats.md defines
+    them. Only `prepare` sees `swizzled`: the default one swizzles the row-major scales itself.
     """
 
     cast: bool

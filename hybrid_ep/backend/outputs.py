@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from hybrid_ep.backend.interface import BufferKind, Context, DispatchCall, Fp8, Layout
-from hybrid_ep.backend.scales import ROW_DTYPES, SCALE_DTYPES
+from hybrid_ep.backend.scales import ROW_DTYPES, SCALE_DTYPES, swizzled_size
 from hybrid_ep.plan import WireFormat
-from hybrid_ep.plan.abi import SWIZZLE_ROWS
 from hybrid_ep.plan.wire import block_count
 from hybrid_ep.runtime.torch_compat import Empty, Size, alias
 
@@ -92,10 +91,8 @@ class OutputSpec:
         if wire.item_bytes:
             x = (*size, wire.items), (rows * wire.items, wire.items, 1)[-dims:], self.dtype
         if self.swizzled:
-            height = (rows + SWIZZLE_ROWS - 1) // SWIZZLE_ROWS * SWIZZLE_ROWS
-            width = 4 * wire.scale_words
-            strides = (height * width, width, 1)
-            scales = (*size[:-1], height, width), strides[-dims:], self.scale_dtype
+            tiled = swizzled_size((*size, self.scale_columns))
+            scales = tiled, (tiled[-2] * tiled[-1], tiled[-1], 1)[-dims:], self.scale_dtype
         elif width := self.scale_columns:
             strides = (rows * width, width, 1)
             if self.column_major:

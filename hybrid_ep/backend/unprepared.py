@@ -3,7 +3,7 @@
 What the kernels do for the executor on their way, torch's operators do here afterwards.
 """
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from hybrid_ep.backend.interface import (
     Routing,
     Turn,
 )
-from hybrid_ep.backend.scales import SCALE_DTYPES, swizzle
+from hybrid_ep.backend.scales import SCALE_DTYPES, swizzle, swizzled_size
 from hybrid_ep.errors import ConfigError
 
 
@@ -42,7 +42,8 @@ def run_dispatch(
 ) -> DispatchResult:
     turn, (x, weights, scales) = Turn(signature, lane, started), _detached(x, weights, scales)
     routing = routing and _original(routing)
-    call = DispatchCall(turn, spec, x, ids, routing, weights, scales, fp8, global_scale)
+    form = fp8 and replace(fp8, swizzled=False)
+    call = DispatchCall(turn, spec, x, ids, routing, weights, scales, form, global_scale)
     transfer = backend.dispatch(call)
     got, transfer_finish = transfer.result, transfer.finish
     if fp8 is not None and fp8.format != "fp8" and not _has_format(got, fp8):
@@ -52,6 +53,9 @@ def run_dispatch(
             f"the backend {backend.name!r} does not know {fp8.format}: use FP8, or another backend"
         )
     copy = _CopiedRouting(got.routing) if routing is None or tables else None
+    tiles = None
+    if fp8 is not None and fp8.swizzled and got.scales is not None:
+        tiles = got.scales.new_empty(swizzled_size(got.scales.shape))
 
     def finish() -> None:
         if transfer_finish is not None:
@@ -60,11 +64,14 @@ def run_dispatch(
             if copy is not None:
                 copy.fill()
             if zero_unused and spec.max_rows is not None:
-                _zero_unused(got, spec.max_rows, fp8 is not None and fp8.swizzled)
+                _zero_unused(got, spec.max_rows)
+            if tiles is not None and got.scales is not None:
+                tiles.view(torch.uint8).copy_(swizzle(got.scales.view(torch.uint8)))
 
     if transfer_finish is None:
         finish()
-    return copy or got.routing, got.x, got.scales, got.weights, transfer_finish and finish
+    scales = got.scales if tiles is None else tiles
+    return copy or got.routing, got.x, scales, got.weights, transfer_finish and finish
 
 
 class _CopiedRouting(Routing):
@@ -93,14 +100,12 @@ def _has_format(got: Delivery, fp8: Fp8) -> bool:
     return got.scales is not None and got.scales.dtype is SCALE_DTYPES[fp8.format]
 
 
-def _zero_unused(got: Delivery, rows: int, swizzled: bool) -> None:
+def _zero_unused(got: Delivery, rows: int) -> None:
     routing = got.routing
     used = routing.counts[:, None] if routing.spec.layout == "batched" else routing.rows_needed
     unused = (torch.arange(rows, device=used.device) >= used).unsqueeze(-1)
     for tensor in (got.x, got.scales):
         if tensor is not None:  # FP8 tensors have no masked_fill_.
-            if swizzled and tensor is got.scales:
-                unused = swizzle(unused.expand(*unused.shape[:-1], tensor.shape[-1]))
             (tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor).masked_fill_(unused, 0)
 
 

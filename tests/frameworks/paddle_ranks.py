@@ -229,6 +229,8 @@ def case_bad_input_reaches_both_ranks():
     ep, (x, ids, _, _) = shared(), batch()
     with pytest.raises(InputError if RANK else PeerError):
         ep.dispatch(x.numpy() if RANK else x, ids)
+    with pytest.raises(InputError if RANK else PeerError):
+        ep.dispatch(x, ids, quantize="mxfp8" if RANK else None)
     with pytest.raises(CapacityError, match="max_tokens=16"):
         ep.dispatch(*batch(tokens=17)[:2])
     with pytest.raises(ConfigError, match="dtype='int8'"):

@@ -1,12 +1,14 @@
 """MXFP8 and NVFP4 rows, and combine's sums as FP8."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import torch
 
-from hybrid_ep import InputError, PeerError
+from hybrid_ep import ConfigError, InputError, PeerError
 from tests.suite.format_oracle import BLOCKS, block_cast, hard_rows, unswizzled
 from tests.suite.test_faults import fails, several
 from tests.suite.trip import MODES, Rig, Trip, assert_same, bits
@@ -155,6 +157,40 @@ def test_bad_options(world):
     with pytest.raises(InputError, match="quantize='nvfp4' must be one of None, 'fp8'"):
         trip.combine(trip.dispatch(), quantize="nvfp4")
     trip.run()
+
+
+@pytest.mark.only(when=lambda bed: not bed.has_kernels)
+def test_a_backend_that_knows_only_fp8(world):
+    rig = Rig(world)
+    dispatch = rig.ep._backend.dispatch
+
+    def as_fp8(call):
+        return dispatch(replace(call, fp8=replace(call.fp8, format="fp8")))
+
+    with (
+        mock.patch.object(rig.ep._backend, "dispatch", as_fp8),
+        pytest.raises(ConfigError, match="does not know mxfp8"),
+    ):
+        Trip(rig, 6, **FORMATS["mxfp8"]).dispatch()
+
+
+@pytest.mark.only(when=lambda bed: bed.cuda and bed.has_kernels)
+def test_a_graph_reads_the_global_scale_at_each_replay(world):
+    """The capture is the variant's first use, as it is in a server that makes no eager call."""
+    rig, scale = Rig(world, fresh=True), torch.tensor(1.0, device=world.device)
+    Trip(rig, 9, **MODES["batched-decode"]).run()
+    options = {"quantize": "nvfp4", "global_scale": scale, "scale_layout": "swizzled"}
+    trip, graph = Trip(rig, 9, **options, **MODES["batched-decode"]), torch.cuda.CUDAGraph()
+    with torch.no_grad(), torch.cuda.graph(graph):
+        got = trip.dispatch()
+    for value in (0.013, 0.5):
+        scale.fill_(value)
+        graph.replay()
+        trip.check_dispatch(got)
+    scale.zero_()
+    graph.replay()
+    with pytest.raises(InputError, match="global_scale"):
+        rig.ep.check()
 
 
 @pytest.mark.only(when=lambda bed: bed.has_kernels and bed.nodes == 1)

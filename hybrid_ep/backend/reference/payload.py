@@ -6,7 +6,6 @@ from hybrid_ep.backend.interface import Delivery, DispatchCall, Routing
 from hybrid_ep.backend.outputs import OutputSpec
 from hybrid_ep.backend.reference import block_formats, fp8
 from hybrid_ep.backend.reference.layout import RowPermutation
-from hybrid_ep.backend.scales import swizzle
 from hybrid_ep.runtime.torch_compat import empty_on
 
 ALIGNMENT = 16
@@ -72,10 +71,9 @@ class Payload:
             x = empty(*outputs.x)
             permutation.spread(self._field("x"), _bytes(x))
         if outputs.scales is not None:
-            assert x is not None
-            scales, arrived = outputs.new_scales(empty), self._field("scales")
-            dense = permutation.spread(arrived, arrived.new_empty(*x.shape[:-1], arrived.shape[1]))
-            _bytes(scales).copy_(swizzle(dense) if self._output_spec.swizzled else dense)
+            cells = _bytes(scales := outputs.new_scales(empty))
+            dense = cells if cells.is_contiguous() else cells.new_empty(cells.shape)
+            cells.copy_(permutation.spread(self._field("scales"), dense))
         if outputs.weights is not None:
             weights = permutation.spread_cells(self._field("weights"), empty(*outputs.weights))
         return Delivery(routing, x, scales, weights)
