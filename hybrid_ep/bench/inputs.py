@@ -24,6 +24,7 @@ class Inputs:
     ) -> None:
         world = sync.world
         self.work, self.rank, self.ranks, self.device = work, world.rank, world.size, world.device
+        self.sm_limit = world.sm_limit
         self.placement = Placement.contiguous(work.num_experts, world.size)
         if work.placed:
             seen = np.stack(sync.gather(self._recorded(recording, half=0).cpu().numpy()))

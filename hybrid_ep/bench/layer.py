@@ -8,15 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybrid_ep.bench.cases import Case
 from hybrid_ep.bench.inputs import Inputs
 from hybrid_ep.bench.rank_sync import WrongResult
 from hybrid_ep.bench.reference import Trial
 from hybrid_ep.executor import Executor
-from hybrid_ep.nn import swiglu_experts
+from hybrid_ep.nn import Gate, swiglu_experts
+from hybrid_ep.nn.call import Options
 from hybrid_ep.nn.gemms import sms_of
+from hybrid_ep.nn.local import Matrices
+from hybrid_ep.nn.overlap import overlap_for
 
 SMS_PER_TRANSFER_SM = 8
-"""A rank has this many SMs for each of its executor's, which stands for a link's rate."""
+"""A rank has this many SMs for each of the baseline's transfers, which stands for a link's rate."""
 
 _NAMES = ("output", "gradient of the rows", "gradient of the routing weights")
 _TOLERANCE = 3e-2
@@ -29,12 +33,13 @@ class Layer:
     and the lack of overlap.
     """
 
-    def __init__(
-        self, inputs: Inputs, ep: Executor, inner: int, baseline: bool, spares: int = 0
-    ) -> None:
-        self._inputs, self._ep, self._inner, self._spares = inputs, ep, inner, spares
-        self._forward: Callable[[], Tensor] = self._baseline if baseline else self._fused
-        self.sms = min(sms_of(ep.device), SMS_PER_TRANSFER_SM * ep.sms)
+    def __init__(self, case: Case, inputs: Inputs, ep: Executor) -> None:
+        self._inputs, self._ep = inputs, ep
+        self._inner, self._spares = case.intermediate, case.spares
+        self._forward: Callable[[], Tensor] = self._baseline if case.baseline else self._fused
+        self.sms = inputs.sm_limit or sms_of(ep.device)
+        if case.sms:
+            self.sms = min(self.sms, SMS_PER_TRANSFER_SM * case.sms)
         own = zip(*map(self._expert, inputs.local_experts), strict=True)
         leaves = (inputs.x.clone(), inputs.weights.clone(), *map(torch.stack, own))
         self._leaves = [leaf.requires_grad_() for leaf in leaves]
@@ -63,6 +68,12 @@ class Layer:
             self._forward()
         inputs = {leaf.untyped_storage().data_ptr() for leaf in self._leaves}
         return sum(size for address, size in sizes.items() if address not in inputs)
+
+    def waves(self) -> int:
+        """As the planner chooses them for the layer."""
+        gate_up, down = self._leaves[2:]
+        options = Options(Gate(), None, False, None, self.sms)
+        return overlap_for(self._ep, Matrices(gate_up, down, None, None), options).waves
 
     def _fused(self) -> Tensor:
         x, weights, gate_up, down = self._leaves

@@ -119,9 +119,11 @@ class Bench:
         if case.drop_in:
             return result | drop_in.measure(self.sync, case, inputs, ep, us)
         result["memory_bytes"] = max(self.sync.gather(ep.memory_bytes))
-        if case.operation == "step":
-            saved = Layer(inputs, ep, case.intermediate, case.baseline, case.spares).saved_bytes()
-            result["saved_bytes"] = max(self.sync.gather(saved))
+        if case.operation in ("forward", "step"):
+            layer = Layer(case, inputs, ep)
+            result["waves"] = 1 if case.baseline else layer.waves()
+            if case.operation == "step":
+                result["saved_bytes"] = max(self.sync.gather(layer.saved_bytes()))
         if not case.host and not case.intermediate:
             result |= self._bounds(case, inputs, ep, topology, share is not None)
         return result
@@ -195,6 +197,9 @@ class Bench:
             "sms": sms,
             "placement": inputs.placement.owners,
         }
+        is_layer = case.operation in ("forward", "step") and not case.baseline
+        if is_layer and topology.kernels.sms == "auto":
+            settings |= {"sms": None, "intermediate": case.intermediate}
         if self._executor is None or (settings, share, case.spares) != self._built_from:
             self.close()
             with link_model.building_with(share):

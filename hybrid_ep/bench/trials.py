@@ -133,8 +133,7 @@ def _layer(case: Case, inputs: Inputs, ep: Executor) -> Trial:
 
 
 def _expert_layer(case: Case, inputs: Inputs, ep: Executor) -> Trial:
-    layer = Layer(inputs, ep, case.intermediate, case.baseline, case.spares)
-    return layer.trial(case.operation == "step")
+    return Layer(case, inputs, ep).trial(case.operation == "step")
 
 
 def _swiglu(rows: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from hybrid_ep.errors import Error, InputError
 from hybrid_ep.executor import Executor
+from hybrid_ep.executor.waves import check_waves
 from hybrid_ep.nn.gate import Gate
 from hybrid_ep.nn.gemms import Path, path_for, sms_of
 from hybrid_ep.nn.local import Matrices
@@ -30,6 +31,7 @@ class Options(NamedTuple):
     sms: int | None
     scale: float = 1.0
     spare_experts: int = 0
+    waves: int | None = None
 
 
 class Call(NamedTuple):
@@ -100,6 +102,10 @@ def _check_options(options: Options) -> None:
             raise InputError(f"{name}={count!r} must be an integer of at least {least}, or None")
     if not isinstance(options.low_latency, bool):
         raise InputError(f"low_latency={options.low_latency!r} must be True or False")
+    if options.waves is not None:
+        check_waves(options.waves)
+        if options.waves > 1 and options.low_latency:
+            raise InputError(f"waves={options.waves} cuts normal calls only: leave out low_latency")
     if not (options.placement is None or isinstance(options.placement, list | tuple)):
         kind = type(options.placement).__name__
         raise InputError(f"placement must be a list of each expert's rank, not a {kind}")

@@ -111,13 +111,14 @@ class Experts(ExpertsModule):
         *,
         max_rows: int | None = None,
         low_latency: bool = False,
+        waves: int | None = None,
     ) -> Tensor:
         """See `swiglu_experts`."""
         sharding = self.sharding
         held = (self.gate_up_proj, self.down_proj, self.gate_up_proj_bias, self.down_proj_bias)
         matrices = Matrices(*[p if p is None else sharding.own(p) for p in held])  # type: ignore[arg-type]
         routing = (max_rows, low_latency, sharding.placement)
-        options = Options(self.gate, *routing, self.sms, sharding.scale, self.spare_experts)
+        options = Options(self.gate, *routing, self.sms, sharding.scale, self.spare_experts, waves)
         return apply(sharding.ep, (x, topk_ids, topk_weights), matrices, options)
 
     def extra_repr(self) -> str:

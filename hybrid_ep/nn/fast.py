@@ -1,6 +1,7 @@
 """Launches the fast path's kernels: their tiles, and the descriptors of their tensors."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from hybrid_ep.nn.gate import Gate
 from hybrid_ep.nn.gemms import BLOCK_ROWS
 from hybrid_ep.nn.plain import experts_at
 from hybrid_ep.nn.stack import Stack
+from hybrid_ep.plan.waves import MOST_WAVES
 from hybrid_ep.runtime.tensors import as_plain
 
 
@@ -111,38 +113,42 @@ class TritonGemms:
             )
         return grad_both, parts.sum(1), hidden
 
+    @classmethod
     def matrices_grad(
-        self,
-        grad: Tensor,
-        x: Tensor,
+        cls,
+        terms: Sequence[tuple[Self, Tensor, Tensor]],
         experts: range,
         scale: float,
-        spared: int = 0,
+        sms: int,
         out: Tensor | None = None,
     ) -> Tensor:
+        first, grad, x = terms[0]
         height, width = grad.shape[1], x.shape[1]
         if out is None:
             out = _empty(x, len(experts), height, width)
-        if self._idle or not experts:
+        busy = [term for term in terms if not term[0]._idle]
+        if not busy or not experts:
             return out.zero_()
         if not _suits_tma(out):
-            return out.copy_(self.matrices_grad(grad, x, experts, scale, spared))
+            return out.copy_(cls.matrices_grad(terms, experts, scale, sms))
         tile = TILES["matrices_grad"]
-        columns = tile.fitted(width)
-        self._launch(
+        columns, waves = tile.fitted(width), list[Any]()
+        for gemms, grad, x in busy:
+            waves.append(_describe(_readable(grad), tile.depth, BLOCK_ROWS))
+            waves.append(_describe(_readable(x), tile.depth, columns))
+            waves.append(gemms._offsets[experts.start :])
+        first._launch(
             "matrices_grad",
-            _describe(_readable(grad), tile.depth, BLOCK_ROWS),
-            _describe(_readable(x), tile.depth, columns),
+            *(*waves, *[None] * (3 * MOST_WAVES - len(waves))),
             _describe(out, 1, BLOCK_ROWS, columns // 2),
-            *(self._offsets[experts.start :], len(experts), float(scale), height, width),
-            spared=spared,
+            *(len(experts), float(scale), height, width),
+            sms=sms,
         )
         return out
 
-    def _launch(self, name: str, *arguments: Any, spared: int = 0) -> None:
-        grid = (max(1, self._sms - spared),)
+    def _launch(self, name: str, *arguments: Any, sms: int | None = None) -> None:
         with torch.cuda.device_of(self._offsets):
-            getattr(kernels, name)[grid](
+            getattr(kernels, name)[(sms or self._sms,)](
                 *arguments, num_warps=_WARPS, num_stages=TILES[name].stages
             )
 

@@ -4,10 +4,10 @@ Rows are grouped by expert, and each GEMM multiplies a group by its expert's mat
 GEMM's output is `both`, for gate and up. `hidden` is its activation times the routing weight.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -38,19 +38,24 @@ class Gemms(Protocol):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Gives the gradients of `both` and of `weights`, and `hidden` once more."""
 
+    @classmethod
     def matrices_grad(
-        self,
-        grad: Tensor,
-        x: Tensor,
+        cls,
+        terms: Sequence["Term"],
         experts: range,
         scale: float,
-        spared: int = 0,
+        sms: int,
         out: Tensor | None = None,
     ) -> Tensor:
-        """`scale * grad.T @ x` over the rows of each of `experts`, in `out` if that is given.
+        """`scale * grad.T @ x` for each of `experts`, over its rows in all terms, in any `out`."""
 
-        It leaves `spared` SMs to a transfer.
-        """
+
+class Term(NamedTuple):
+    """One wave's part of the matrices' gradient. Its rows follow the routing of its `gemms`."""
+
+    gemms: Any
+    grad: Tensor
+    x: Tensor
 
 
 class Path(NamedTuple):

@@ -255,18 +255,72 @@ def gate_up_grad(
         tl.store(parts + at.to(tl.int64) * columns + across, part)
 
 
-@triton.jit(do_not_specialize=["experts"], do_not_specialize_on_alignment=["offsets"])
-def matrices_grad(grad, x, out, offsets, experts, scale, HEIGHT: tl.constexpr, WIDTH: tl.constexpr):
-    """`out[e] = scale * grad.T @ x` over the rows of expert e, and zeros if it has none."""
-    K: tl.constexpr = grad.block_shape[0]
-    M: tl.constexpr = grad.block_shape[1]
-    N: tl.constexpr = x.block_shape[1]
+@triton.jit
+def _rows_of(offsets, expert, earlier):
+    """Numbers an expert's rows in a wave, after the `earlier` ones of other waves.
+
+    Gives what to add to such a number for the row's place, and the first number that is left.
+    """
+    start, end = 0, 0
+    if offsets is not None:
+        start, end = tl.load(offsets + expert), tl.load(offsets + expert + 1)
+    return start - earlier, earlier + end - start
+
+
+@triton.jit
+def _from_wave(chosen, number, first, grad, x, shift):
+    """The descriptors and the shift of a wave, if `number` has reached its `first`."""
+    if grad is not None:  # noqa: SIM102
+        if number >= first:
+            chosen = (grad, x, shift)
+    return chosen
+
+
+@triton.jit(
+    do_not_specialize=["experts"],
+    do_not_specialize_on_alignment=["offsets0", "offsets1", "offsets2", "offsets3"],
+)
+def matrices_grad(
+    grad0,
+    x0,
+    offsets0,
+    grad1,
+    x1,
+    offsets1,
+    grad2,
+    x2,
+    offsets2,
+    grad3,
+    x3,
+    offsets3,
+    out,
+    experts,
+    scale,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
+):
+    """`out[e] = scale * grad.T @ x` over the rows of expert e in all waves, or else zeros.
+
+    The last waves may be None. Triton 3.6 cannot launch with a tuple of descriptors. One loop runs
+    through all waves, so that its loads stay ahead from one to the next.
+    """
+    K: tl.constexpr = grad0.block_shape[0]
+    M: tl.constexpr = grad0.block_shape[1]
+    N: tl.constexpr = x0.block_shape[1]
     blocks, columns = tl.cdiv(HEIGHT, M), tl.cdiv(WIDTH, N)
     tiles = blocks * columns
     for tile in range(tl.program_id(0), experts * tiles, tl.num_programs(0)):
         expert = tile // tiles
         block, across = _place(tile % tiles, blocks, columns)
+        shift0, first1 = _rows_of(offsets0, expert, 0)
+        shift1, first2 = _rows_of(offsets1, expert, first1)
+        shift2, first3 = _rows_of(offsets2, expert, first2)
+        shift3, rows = _rows_of(offsets3, expert, first3)
         total = tl.zeros((M, N), tl.float32)
-        for row in range(tl.load(offsets + expert), tl.load(offsets + expert + 1), K):
+        for number in range(0, rows, K):
+            wave = _from_wave((grad0, x0, shift0), number, first1, grad1, x1, shift1)
+            wave = _from_wave(wave, number, first2, grad2, x2, shift2)
+            grad, x, shift = _from_wave(wave, number, first3, grad3, x3, shift3)
+            row = number + shift
             total = tl.dot(grad.load([row, block * M]).T, x.load([row, across * N]), total)
         _store_halves(out, (expert, block * M), across * N, total * scale)

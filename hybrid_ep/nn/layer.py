@@ -7,12 +7,13 @@ from torch import Tensor
 
 from hybrid_ep.errors import InputError
 from hybrid_ep.executor import Executor
+from hybrid_ep.executor.turns import Turns
 from hybrid_ep.nn import schedule, traced
 from hybrid_ep.nn.call import Options, prepare
 from hybrid_ep.nn.gate import SWIGLU, Gate
 from hybrid_ep.nn.local import Matrices
+from hybrid_ep.nn.overlap import Overlap, overlap_for
 from hybrid_ep.nn.replicas.passes import forward_turns, spares_in_call
-from hybrid_ep.nn.turns import Turns
 from hybrid_ep.runtime.torch_compat import outside_graph
 
 
@@ -32,6 +33,7 @@ def swiglu_experts(
     placement: Sequence[int] | None = None,
     sms: int | None = None,
     spare_experts: int = 0,
+    waves: int | None = None,
 ) -> Tensor:
     """The weighted sum, over each token's experts, of `down(silu(gate(x)) * up(x))`. Collective.
 
@@ -52,9 +54,11 @@ def swiglu_experts(
         placement: The rank of each expert, in place of the executor's.
         sms: The SMs that the fast path's GEMMs may use. By default, all.
         spare_experts: Slots on each rank for copies of busy ranks' experts, which even the load.
+        waves: Cuts the tokens into 1 to 4, whose transfers run beside the others' GEMMs. By
+            default the planner chooses.
     """
     matrices = Matrices(gate_up, down, gate_up_bias, down_bias)
-    options = Options(gate, max_rows, low_latency, placement, sms, spare_experts=spare_experts)
+    options = Options(gate, max_rows, low_latency, placement, sms, 1.0, spare_experts, waves)
     return apply(ep, (x, topk_ids, topk_weights), matrices, options)
 
 
@@ -63,15 +67,17 @@ def apply(
 ) -> Tensor:
     compiling = torch.compiler.is_compiling()
     fixed = options.max_rows is not None or options.low_latency
-    if compiling and (options.spare_experts != 0 or not fixed):
+    if compiling and (options.spare_experts != 0 or options.waves not in (None, 1) or not fixed):
         return outside_graph(apply, ep, tokens, matrices, options)
     if not isinstance(ep, Executor):
         raise InputError(f"ep must be a hybrid_ep.Executor, not a {type(ep).__name__}")
+    overlap = Overlap() if compiling else overlap_for(ep, matrices, options)
     try:
         call, flat, matrices = prepare(ep, tokens, matrices, options)
     except Exception:
         spares = spares_in_call(ep, options.spare_experts, fixed)
-        Turns(forward_turns(ep, spares), options.low_latency is True).refuse()
+        Turns(forward_turns(ep, spares, overlap.waves), options.low_latency is True).refuse()
         raise
-    out = (traced if compiling else schedule).run(call, *flat, matrices)
-    return out.view(tokens[0].shape)
+    if compiling:
+        return traced.run(call, *flat, matrices).view(tokens[0].shape)
+    return schedule.run(call, overlap, *flat, matrices).view(tokens[0].shape)

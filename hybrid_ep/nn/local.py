@@ -1,10 +1,12 @@
 """What a rank computes between its transfers, forward and backward."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from hybrid_ep.nn.gemms import Gemms
+from hybrid_ep.nn.gemms import Gemms, Term
 from hybrid_ep.nn.stack import Stack
 
 
@@ -46,70 +48,83 @@ class Backward:
     """The gradients, in pieces that the caller may put beside its transfers.
 
     `wanted` says which of the matrices need theirs, which are multiplied by `scale`. Those of the
-    `slots` take their matrices' place, so ask for the rows' and the weights' gradients first.
+    `slots` take their matrices' place, so `add` all waves first.
     """
 
     def __init__(
         self,
-        gemms: Gemms,
-        grad_y: Tensor,
-        both: Tensor,
-        weights: Tensor,
         matrices: Matrices,
         wanted: tuple[bool, ...],
         scale: float,
         slots: Matrices | None = None,
     ) -> None:
-        self._gemms, self._weights, self._matrices = gemms, weights, matrices
-        self._wanted, self._scale, self._dtype = wanted, scale, grad_y.dtype
-        self._slots, self._held = slots, _Held(matrices, slots)
-        self._grad_y = grad_y.to(both.dtype)
-        self._grad_both, self._grad_weights, self._hidden = gemms.gate_up_grad(
-            self._grad_y, self._held.down, both, weights
-        )
+        self._matrices, self._slots, self._held = matrices, slots, _Held(matrices, slots)
+        self._wanted = {name for name, wants in zip(Matrices._fields, wanted, strict=True) if wants}
+        self._scale = scale
+        self._terms: dict[str, list[Term]] = {name: [] for name in Matrices._fields}
 
-    def rows(self) -> Tensor:
-        return self._gemms.project(self._grad_both, self._held.gate_up.mT).to(self._dtype)
+    def add(
+        self,
+        gemms: Gemms,
+        x: Tensor | None,
+        both: Tensor,
+        weights: Tensor,
+        grad_y: Tensor,
+        wants_x: bool,
+        wants_weights: bool,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Gives the gradients of a wave's rows and weights. Only that of `gate_up` needs `x`."""
+        held, dtype, grad_y = self._held, grad_y.dtype, grad_y.to(both.dtype)
+        grad_both, grad_weights, hidden = gemms.gate_up_grad(grad_y, held.down, both, weights)
+        if wants_weights and held.down_bias is not None:
+            grad_weights = (
+                grad_weights + gemms.project(grad_y, Stack(held.down_bias[:, None]))[:, 0]
+            )
+        grad_x = gemms.project(grad_both, held.gate_up.mT).to(dtype) if wants_x else None
 
-    def weights(self) -> Tensor:
-        bias = self._held.down_bias
-        if bias is None:
-            return self._grad_weights
-        return self._grad_weights + self._gemms.project(self._grad_y, Stack(bias[:, None]))[:, 0]
+        def keep(name: str, grad: Tensor, factor: Tensor | None) -> None:
+            if name in self._wanted:
+                assert factor is not None
+                self._terms[name].append(Term(gemms, grad, factor))
 
-    def down(self, spared: int = 0) -> tuple[Tensor | None, Tensor | None]:
-        """The gradients of the second matrices and their biases. Call it once."""
-        grad, hidden = self._grad_y, self._hidden
-        del self._grad_y, self._hidden
-        return (
-            self._of("down", grad, hidden, spared) if self._wanted[1] else None,
-            self._sums("down_bias", grad, self._weights, spared) if self._wanted[3] else None,
-        )
+        keep("gate_up", grad_both, x)
+        keep("down", grad_y, hidden)
+        keep("gate_up_bias", grad_both, weights)
+        keep("down_bias", grad_y, weights)
+        return grad_x, grad_weights if wants_weights else None
 
-    def gate_up(self, x: Tensor | None, spared: int = 0) -> tuple[Tensor | None, Tensor | None]:
-        """Those of the first. `x` is None if the matrices want none."""
-        grad, biased = self._grad_both, self._wanted[2]
-        return (
-            None if x is None else self._of("gate_up", grad, x.to(grad.dtype), spared),
-            self._sums("gate_up_bias", grad, grad.new_ones(len(grad)), spared) if biased else None,
-        )
+    def down(self, sms: int) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients of the second matrices and their biases, on `sms` SMs. Call it once."""
+        return self._of("down", sms), self._sums("down_bias", sms, lambda weights: weights)
 
-    def _of(self, name: str, grad: Tensor, x: Tensor, spared: int) -> Tensor:
+    def gate_up(self, sms: int) -> tuple[Tensor | None, Tensor | None]:
+        """Those of the first."""
+        return self._of("gate_up", sms), self._sums("gate_up_bias", sms, torch.ones_like)
+
+    def _of(self, name: str, sms: int) -> Tensor | None:
         """Laid out as the matrices are, or autograd would copy it."""
-        like, of = getattr(self._matrices, name), self._gemms.matrices_grad
+        terms = [Term(gemms, grad, x.to(grad.dtype)) for gemms, grad, x in self._terms.pop(name)]
+        if not terms:
+            return None
+        like, of = getattr(self._matrices, name), terms[0].gemms.matrices_grad
         own = range(len(like))
         if self._slots is not None:
             out = getattr(self._slots, name)
-            of(grad, x, range(own.stop, own.stop + len(out)), self._scale, spared, out)
+            of(terms, range(own.stop, own.stop + len(out)), self._scale, sms, out)
         if like.mT.is_contiguous():
-            return of(x, grad, own, self._scale, spared).mT
-        return of(grad, x, own, self._scale, spared)
+            return of([Term(gemms, x, grad) for gemms, grad, x in terms], own, self._scale, sms).mT
+        return of(terms, own, self._scale, sms)
 
-    def _sums(self, name: str, grad: Tensor, factors: Tensor, spared: int) -> Tensor:
-        """Each expert's sum of `grad * factors`. Eight columns are the fewest that kernels take."""
-        columns = factors.to(grad.dtype)[:, None].repeat(1, 8)
+    def _sums(self, name: str, sms: int, factors: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """Each expert's sum of `grad * factors(weights)`. Kernels take eight columns or more."""
+        terms = [
+            Term(gemms, grad, factors(weights).to(grad.dtype)[:, None].repeat(1, 8))
+            for gemms, grad, weights in self._terms.pop(name)
+        ]
+        if not terms:
+            return None
         experts, own = range(len(self._held.down)), len(self._matrices.down)
-        sums = self._gemms.matrices_grad(grad, columns, experts, self._scale, spared)[..., 0]
+        sums = terms[0].gemms.matrices_grad(terms, experts, self._scale, sms)[..., 0]
         if self._slots is not None:
             getattr(self._slots, name).copy_(sums[own:])
         return sums[:own]

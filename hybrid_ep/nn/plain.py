@@ -1,7 +1,9 @@
 """The grouped GEMMs as torch's own operators, for every device and dtype."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -46,15 +48,25 @@ class PlainGemms:
         hidden = activation.mul_(weights).to(both.dtype)
         return differentiate(self._gate, both, grad.mul_(weights)), grad_weights, hidden
 
+    @classmethod
     def matrices_grad(
-        self,
-        grad: Tensor,
-        x: Tensor,
+        cls,
+        terms: Sequence[tuple[Self, Tensor, Tensor]],
         experts: range,
         scale: float,
-        spared: int = 0,
+        sms: int,
         out: Tensor | None = None,
     ) -> Tensor:
+        (first, grad, x), *rest = terms
+        out = first._product(grad, x, experts, out)
+        if rest:
+            total = out.float()
+            for gemms, grad, x in rest:
+                total += gemms._product(grad, x, experts, None)
+            out.copy_(total)
+        return out if scale == 1 else out.mul_(scale)
+
+    def _product(self, grad: Tensor, x: Tensor, experts: range, out: Tensor | None) -> Tensor:
         shape = (grad.shape[1], x.shape[1])
         if experts and has_grouped_kernel(x, (experts.stop, *shape)):
             # Its first group begins at row 0, so the rows of earlier experts make one too.
@@ -66,7 +78,7 @@ class PlainGemms:
             out = x.new_empty(len(experts), *shape) if out is None else out
             for expert, matrix in zip(experts, out, strict=True):
                 torch.mm(self._own(grad, expert).T, self._own(x, expert), out=matrix)
-        return out if scale == 1 else out.mul_(scale)
+        return out
 
     def _multiply(self, x: Tensor, stack: Stack) -> Tensor:
         if has_grouped_kernel(x, stack.shape):

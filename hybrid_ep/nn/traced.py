@@ -77,9 +77,9 @@ def _experts_backward(
     """The `wanted` gradients of the first six arguments."""
     gemms = _gemms(x, down, offsets, alpha, limit, shift, interleaved, sms)
     matrices = local.Matrices(gate_up, down, gate_up_bias, down_bias)
-    grads = local.Backward(gemms, grad_y, both, weights, matrices, tuple(wanted[2:]), scale)
-    of_rows = (grads.rows() if wanted[0] else None, grads.weights() if wanted[1] else None)
-    second, first = grads.down(), grads.gate_up(x if wanted[2] else None)
+    grads = local.Backward(matrices, tuple(wanted[2:]), scale)
+    of_rows = grads.add(gemms, x, both, weights, grad_y, wanted[0], wanted[1])
+    second, first = grads.down(sms), grads.gate_up(sms)
     found = (*of_rows, first[0], second[0], first[1], second[1])
     return [grad.contiguous() for grad in found if grad is not None]
 

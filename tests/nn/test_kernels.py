@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hybrid_ep.nn import Gate, gemms, local
+from hybrid_ep.plan.waves import MOST_WAVES
 from tests.nn.dense import GPT_OSS, Problem
 
 HOPPER_SHARED_BYTES = 227 * 1024
@@ -82,6 +83,15 @@ def test_the_arithmetic_in_the_interpreter(world, shape):
 
 
 @pytest.mark.beds("torch:1x2:cpu")
+def test_the_matrices_gradients_add_up_all_waves_in_the_interpreter(world):
+    """The first wave is empty on both ranks, and others are for some experts."""
+    problem = problem_of(world, "odd", torch.float16, [3, 2], routing="skewed")
+    with interpreted():
+        problem.run(sms=3, waves=MOST_WAVES)
+        problem_of(world, "odd", torch.float16, [30, 9]).run(sms=3, waves=MOST_WAVES)
+
+
+@pytest.mark.beds("torch:1x2:cpu")
 def test_empty_experts_and_unused_rows_in_the_interpreter(world):
     """One expert gets more blocks than make a band, and the other rank gets no row."""
     problem = problem_of(world, "odd", torch.float16, [400, 0], routing="one_expert")
@@ -129,7 +139,10 @@ def test_the_gemms_compile_for_hopper(model):
     fast = gemms.FAST.gemms(torch.tensor([0, 128, 256], dtype=torch.int32), len(x), gate, 132)
     with compiled_for_hopper() as built:
         y, both = local.forward(fast, x, weights, matrices, keep=True)
-        local.Backward(fast, y, both, weights, matrices, (False, True, False, False), 1.0).down()
+        grads = local.Backward(matrices, (False, True, False, False), 1.0)
+        for _ in range(1 if model == "gpt-oss" else MOST_WAVES):
+            grads.add(fast, x, both, weights, y, wants_x=False, wants_weights=False)
+        grads.down(132)
     assert set(built) == {"gate_up", "project", "gate_up_grad", "matrices_grad"}
     for name, kernel in built.items():
         assert kernel.metadata.shared <= HOPPER_SHARED_BYTES, name

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from hybrid_ep.errors import ConfigError, InputError, PeerError
 from hybrid_ep.executor import Executor
+from hybrid_ep.executor.turns import Turns
 from hybrid_ep.extension.deep_ep.pool import ExecutorPool
 from hybrid_ep.nn.replicas.courier import Courier, Loans
 from hybrid_ep.nn.replicas.packing import ROW_BYTES, Packing
-from hybrid_ep.nn.turns import Turns
 from hybrid_ep.plan import round_up
 from hybrid_ep.plan.replicas import MOST_COPIES, loans_of
 from hybrid_ep.runtime.bootstrap import Bootstrap

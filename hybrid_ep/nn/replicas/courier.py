@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from hybrid_ep.executor import Executor, Handle
+from hybrid_ep.executor.turns import Turns
 from hybrid_ep.nn.replicas.packing import ROW_BYTES, Packing, add, take
-from hybrid_ep.nn.turns import Turns
 
 
 class Loans(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from hybrid_ep.executor import Executor, Pending
+from hybrid_ep.executor.turns import Turns
 from hybrid_ep.nn.local import Matrices
 from hybrid_ep.nn.replicas.balance import Balance
 from hybrid_ep.nn.replicas.courier import Trip
 from hybrid_ep.nn.replicas.packing import Packing
 from hybrid_ep.nn.replicas.spares import Slots, Spares
-from hybrid_ep.nn.turns import Turns
 
 
 def slots_for(count: int, matrices: Matrices) -> Slots:
@@ -31,9 +31,10 @@ def spares_in_call(ep: Executor, count: object, fixed: bool) -> Spares | None:
     return None if count == 0 and fixed else Spares.made(ep)
 
 
-def forward_turns(ep: Executor, spares: Spares | None) -> list[Executor]:
-    """Dispatch and combine. With spares, counts go before the rows, and weights beside them."""
-    return [ep] * 2 if spares is None else [spares.courier.ep, ep] * 2
+def forward_turns(ep: Executor, spares: Spares | None, waves: int) -> list[Executor]:
+    """A dispatch and a combine for each wave. With spares, counts go first, and weights third."""
+    first = [ep] * 2 if spares is None else [spares.courier.ep, ep] * 2
+    return first + [ep] * 2 * (waves - 1)
 
 
 class Filled(NamedTuple):

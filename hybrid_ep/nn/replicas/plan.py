@@ -7,10 +7,10 @@ from torch import Tensor
 
 from hybrid_ep.errors import InputError
 from hybrid_ep.executor import Executor
+from hybrid_ep.executor.turns import Turns
 from hybrid_ep.nn.replicas.courier import Trip
 from hybrid_ep.nn.replicas.packing import Packing
 from hybrid_ep.nn.replicas.spares import Slots, Spares
-from hybrid_ep.nn.turns import Turns
 from hybrid_ep.runtime.tensors import as_plain, require_writable
 
 _GRAD_DTYPES = (torch.bfloat16, torch.float16, torch.float32)

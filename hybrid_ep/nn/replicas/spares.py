@@ -16,11 +16,11 @@ from hybrid_ep.executor.companion import (
     set_companion,
     sibling,
 )
+from hybrid_ep.executor.turns import Turns
 from hybrid_ep.nn.replicas import routing
 from hybrid_ep.nn.replicas.balance import Balance
 from hybrid_ep.nn.replicas.courier import Courier
 from hybrid_ep.nn.replicas.packing import ROW_BYTES, Packing
-from hybrid_ep.nn.turns import Turns
 from hybrid_ep.plan.limits import make_placement
 from hybrid_ep.plan.replicas import most_copies, most_lent, most_spares
 
