@@ -73,12 +73,17 @@ def transfer_sms(traffic: Traffic, topology: Topology, inner: int, sms: int) -> 
 
     It stops at half of the rank's SMs, which leaves room for a low-latency call or another GEMM.
     """
-    plan, costs = traffic.plan, {}
+    costs = {}
     for count in [count for count in _TRANSFER_SMS if 2 * count <= sms] or [1]:
-        trial = copy(traffic)
-        trial.plan = make_plan(topology, plan.cluster, plan.shape, count)
-        costs[count] = schedule(trial, topology, inner, sms).cost
+        costs[count] = schedule(on_sms(traffic, topology, count), topology, inner, sms).cost
     return min(count for count, cost in costs.items() if _WORTHWHILE * cost <= min(costs.values()))
+
+
+def on_sms(traffic: Traffic, topology: Topology, sms: int) -> Traffic:
+    """The same rows, moved by `sms` SMs. That spares counting them again."""
+    plan, moved = traffic.plan, copy(traffic)
+    moved.plan = make_plan(topology, plan.cluster, plan.shape, sms)
+    return moved
 
 
 class _Transfer(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 
 from hybrid_ep.analysis.demand import Demand, recorded, tally
 from hybrid_ep.analysis.estimate import estimate, round_trip_seconds
+from hybrid_ep.analysis.layer import HOPPER_SMS, even_traffic, on_sms, schedule, transfer_sms
 from hybrid_ep.analysis.placement import propose
 from hybrid_ep.analysis.recording import Recording, Routing, as_recording
 from hybrid_ep.analysis.replicas import study_replicas
@@ -151,6 +152,7 @@ def report_on(job: Job) -> Report:
         "expert_rows": _whole(traffic.expert_rows),
         **{call: _call(traffic, call, job.topology) for call in CALLS},
         "estimated_us": _us(round_trip_seconds(traffic, job.topology)),
+        "expert_layer": _expert_layer(job, traffic),
         "routing": routing,
         "notes": _notes(job, cluster),
     }
@@ -210,6 +212,25 @@ def _call(traffic: Traffic, call: Call, topology: Topology) -> Report:
         "bottleneck": time.bottleneck,
         "estimated_us": _us(time.seconds),
     }
+
+
+def _expert_layer(job: Job, traffic: Traffic) -> Report | None:
+    """`hybrid_ep.nn` on Hopper. It plans for even routing, whatever the `traffic` then is."""
+    topology, inner = job.topology, job.model.intermediate
+    if inner is None or job.mode != Mode():
+        return None
+    even, sms = even_traffic(traffic.plan), traffic.plan.sms
+    if topology.kernels.sms == "auto":
+        sms = transfer_sms(even, topology, inner, HOPPER_SMS)
+    waves = schedule(on_sms(even, topology, sms), topology, inner, HOPPER_SMS).waves
+    found = schedule(on_sms(traffic, topology, sms), topology, inner, HOPPER_SMS, waves)
+
+    def of_pass(seconds: float, gemms: float) -> Report:
+        share = round(1 - gemms / seconds, 3)
+        return {"estimated_us": _us(seconds), "gemms_us": _us(gemms), "communication_share": share}
+
+    forward, step = of_pass(found.forward, found.gemms), of_pass(found.step, found.step_gemms)
+    return {"sms": sms, "waves": waves, "forward": forward, "step": step}
 
 
 def _study(

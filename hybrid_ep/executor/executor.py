@@ -399,6 +399,10 @@ class Executor:
         return self._masking is not None
 
     @property
+    def intermediate(self) -> int | None:
+        return self._setup.intermediate
+
+    @property
     def masked_ranks(self) -> list[int]:
         """Ascending, and the same on all ranks that are not among them."""
         return sorted(self._masking.masked) if self._masking else []

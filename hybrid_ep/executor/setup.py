@@ -77,6 +77,7 @@ class Setup:
     rated: Topology
     placement: Placement
     context: Context
+    intermediate: int | None
 
 
 def agree(group: dist.ProcessGroup | DeviceMesh | Bootstrap | None, arguments: Arguments) -> Setup:
@@ -104,7 +105,7 @@ def agree(group: dist.ProcessGroup | DeviceMesh | Bootstrap | None, arguments: A
         )
     dtype = getattr(torch, own.shape.dtype)
     context = Context(plan, peers, own.device, dtype, own.timeout, own.buffer_rows)
-    return Setup(topology, rated, own.placement, context)
+    return Setup(topology, rated, own.placement, context, own.intermediate)
 
 
 def _sms_of_a_rank(peers: Bootstrap, device: torch.device) -> int:
@@ -148,8 +149,7 @@ def _check(given: Arguments, ranks: int) -> _CheckedArguments:
         raise ConfigError(f"masking={given.masking!r} must be True or False")
     device = checked_device(given.device)
     inner = given.intermediate
-    if inner is not None and (type(inner) is not int or inner < 1):
-        raise ConfigError(f"intermediate={inner!r} must be an integer of at least 1, or None")
+    inner = None if inner is None else within_limit("intermediate", inner)
     return _CheckedArguments(
         topology, shape, device, placement, buffer_rows, sms, timeout, given.masking, inner
     )

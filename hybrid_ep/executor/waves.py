@@ -8,7 +8,7 @@ wave before. No kernel waits for another of its own rank: events order them.
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -28,6 +28,16 @@ if TYPE_CHECKING:
 
 _READ = ("x", "topk_ids", "topk_weights", "routing_map", "scales")
 _BY_TOKEN = (*_READ, "grad_proxy")
+
+
+class _Answer(NamedTuple):
+    """The arguments of a wave's combine, which are ready at `mark`."""
+
+    mark: Mark
+    y: Tensor
+    handle: Handle
+    weights: Tensor | None
+    quantize: str | None
 
 
 class Waves(Pending[Tensor]):
@@ -51,9 +61,11 @@ class Waves(Pending[Tensor]):
             raise StopIteration
         return got
 
-    def combine(self, y: Tensor, *, weights: Tensor | None = None) -> None:
+    def combine(
+        self, y: Tensor, *, weights: Tensor | None = None, quantize: str | None = None
+    ) -> None:
         """Returns the experts' output for the oldest wave that has had none. Leave it unchanged."""
-        outside_graph(self._trip.answer, y, weights)
+        outside_graph(self._trip.answer, y, weights, quantize)
 
 
 class Trip:
@@ -74,7 +86,7 @@ class Trip:
         self._ep, self._turns, self._tracking = ep, turns, torch.is_grad_enabled()
         self._side = side
         self._unanswered: deque[Handle] = deque()
-        self._answers: deque[tuple[Mark, Tensor, Handle, Tensor | None]] = deque()
+        self._answers: deque[_Answer] = deque()
         self._sums: list[Tensor] = []
         self._out: Tensor | None = None
         self._places: Sequence[Tensor | None] = [None] * waves
@@ -95,8 +107,8 @@ class Trip:
             self._step(self._combine_ready)
         return got
 
-    def answer(self, y: Tensor, weights: Tensor | None = None) -> None:
-        self._step(self._answer, y, weights)
+    def answer(self, y: Tensor, weights: Tensor | None = None, quantize: str | None = None) -> None:
+        self._step(self._answer, y, weights, quantize)
 
     def finish(self) -> Tensor:
         self._step(self._require_answers)
@@ -159,21 +171,23 @@ class Trip:
         finally:
             calls.recorder = recorder
 
-    def _answer(self, y: Tensor, weights: Tensor | None) -> None:
+    def _answer(self, y: Tensor, weights: Tensor | None, quantize: str | None) -> None:
         if not self._unanswered:
             raise InputError("no wave awaits an answer: take the next one, and combine it once")
-        tensors = [_plain("y", y), _plain("weights", weights)]
-        mark = self._side.mark(*(t for t in tensors if isinstance(t, Tensor)))
-        self._answers.append((mark, tensors[0], self._unanswered.popleft(), tensors[1]))
+        y, weights = _plain("y", y), _plain("weights", weights)
+        mark = self._side.mark(*(t for t in (y, weights) if isinstance(t, Tensor)))
+        self._answers.append(_Answer(mark, y, self._unanswered.popleft(), weights, quantize))
         self._combine_ready()
 
     def _combine_ready(self) -> None:
         while self._answers and not self._unsent:
-            mark, y, handle, weights = self._answers.popleft()
+            mark, y, handle, weights, quantize = self._answers.popleft()
             out = self._places[len(self._sums)]
             with self._side.after(mark):
                 calls = self._turns.take()._calls
-                self._sums.append(calls.combine(False, y, handle, weights, None, None, out))
+                self._sums.append(
+                    calls.combine(False, y, handle, weights, None, None, out, quantize)
+                )
 
     def _require_answers(self) -> None:
         if left := len(self._unsent) + len(self._unanswered) + (self._landing is not None):

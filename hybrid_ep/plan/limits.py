@@ -20,6 +20,7 @@ LIMITS = {
     "in_flight": (1, 8),
     "buffer_rows": (1, MAX_INDEX),
     "sms": (1, 1024),
+    "intermediate": (1, 2**20),
     "align": (1, 65536),
     "max_rows": (0, MAX_INDEX),
     "num_tokens": (0, MAX_INDEX),

@@ -58,6 +58,10 @@ def test_decode_example():
     assert "OK: 5 steps run eagerly" in python(*TORCHRUN, "examples/decode_graphs.py")
 
 
+def test_waves_example():
+    assert "OK: three waves" in python(*TORCHRUN, "examples/grouped_mm_waves.py")
+
+
 def demo_with_a_bad_combine(world, *arguments):
     from hybrid_ep import Executor
     from hybrid_ep.demo.layer import run

@@ -17,6 +17,7 @@ FOUR_CALLS = "RANKS=3 CALLS=4"
 ONE_FORWARDER = "FORWARDERS=1 ENTRIES=6 DEPTH=2"
 TWO_FORWARDERS = "FORWARDERS=2 ENTRIES=3 DEPTH=1"
 LONG_RAIL = "CHUNKS=5 DEPTH=2 CALLS=1"
+FOUR_WAVES = "WAVES=4"
 REUSED_RAIL = "CHUNKS=3 DEPTH=2 CALLS=2"
 
 
@@ -59,6 +60,7 @@ def verify(tmp_path):
         ("low_latency", TWO_RANKS),
         ("low_latency", THREE_RANKS),
         ("low_latency", f"{TWO_RANKS} REPLAY"),
+        ("waves", FOUR_WAVES),
     ],
 )
 def test_no_wrong_row_and_no_deadlock(verify, model, sizes):
@@ -100,6 +102,11 @@ def test_no_wrong_row_and_no_deadlock(verify, model, sizes):
         ("low_latency", TWO_RANKS, "WAIT_ONLY_FOR_ROWS", (WRONG_ROW, DEADLOCK)),
         ("low_latency", TWO_RANKS, "REPLAY NO_WORKSPACE_GUARD", (WRONG_ROW, DEADLOCK)),
         ("low_latency", TWO_RANKS, "TWO_SENDS_IN_A_WORKSPACE", (WRONG_ROW, DEADLOCK)),
+        ("waves", FOUR_WAVES, "NO_FORK", WRONG_ROW),
+        ("waves", FOUR_WAVES, "NO_JOIN", WRONG_ROW),
+        ("waves", FOUR_WAVES, "NO_MARK", WRONG_ROW),
+        ("waves", FOUR_WAVES, "NO_KEEP", WRONG_ROW),
+        ("waves", FOUR_WAVES, "NO_DEADLINE", DEADLOCK),
     ],
 )
 def test_a_broken_protocol_fails(verify, model, sizes, fault, errors):

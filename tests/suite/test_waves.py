@@ -43,6 +43,22 @@ def test_the_same_bits_as_one_call(world, waves, fixed):
     rig.ep.check()
 
 
+@pytest.mark.only(when=lambda bed: not bed.has_kernels)
+def test_rows_and_sums_that_are_cast(world):
+    rig = Rig(world)
+    ep, trip = rig.ep, Trip(rig, 6)
+
+    def unscaled(got):
+        return got.x.to(ep.dtype) * got.scales[:, :1].to(ep.dtype)
+
+    got = ep.dispatch(trip.x, trip.ids, quantize="fp8")
+    wanted = ep.combine(unscaled(got), got.handle, quantize="fp8")
+    pending = ep.start_waves(trip.x, trip.ids, waves=2, quantize="fp8")
+    for got in pending:
+        pending.combine(unscaled(got), quantize="fp8")
+    assert pending.wait().equal(wanted)
+
+
 def test_gradients(world):
     rig, found = Rig(world), []
     trip = Trip(rig, 5)

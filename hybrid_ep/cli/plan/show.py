@@ -47,6 +47,13 @@ def show(report: Report) -> None:
         ("call", *(f">{name}" for name in NAMES.values()), ">latency", ">total", "bottleneck"),
         _time_lines(report),
     )
+    if layer := report["expert_layer"]:
+        waves = f"in {layer['waves']} waves" if layer["waves"] > 1 else "in one wave"
+        print_table(
+            f"The expert layer on Hopper, {waves}, with {layer['sms']} SMs for its transfers",
+            ("pass", ">estimated us", ">GEMMs alone", ">communication's share"),
+            _layer_lines(layer),
+        )
     if report["routing"]:
         _show_routing(report, report["routing"])
 
@@ -80,6 +87,12 @@ def _time_lines(report: Report) -> Iterable[Sequence[object]]:
         parts = (*map(time["busy_us"].get, NAMES), time["latency_us"], time["estimated_us"])
         yield call, *(f"{us:,.1f}" for us in parts), NAMES[time["bottleneck"]]
     yield "both", *[""] * (len(NAMES) + 1), f"{report['estimated_us']:,.1f}", ""
+
+
+def _layer_lines(layer: Report) -> Iterable[Sequence[object]]:
+    for key, name in (("forward", "forward"), ("step", "forward and backward")):
+        times = (f"{layer[key][field]:,.1f}" for field in ("estimated_us", "gemms_us"))
+        yield name, *times, f"{layer[key]['communication_share']:.0%}"
 
 
 def _show_routing(report: Report, routing: Report) -> None:

@@ -60,6 +60,11 @@ def shape_of(layer: Any) -> tuple[int, int]:
     return layer.down_proj.shape[0], layer.down_proj.shape[2 if layer.is_transposed else 1]
 
 
+def intermediate_of(layer: Any) -> int | None:
+    """For the executor's planner, if the experts will run as `hybrid_ep.nn`'s layer."""
+    return layer.down_proj.shape[1 if layer.is_transposed else 2] if gate_of(layer) else None
+
+
 def top_k_of(layer: Any) -> int:
     for name in _TOP_K_NAMES:
         value = getattr(layer.config, name, None)

@@ -73,6 +73,7 @@ def from_pretrained(
         model = _without_experts(skeleton, found, checkpoint, path, revision)
         first = next(iter(found.values()))
         top_k = layers.top_k_of(first) if top_k is None else top_k
+        for_executor.setdefault("intermediate", layers.intermediate_of(first))
     num_experts, hidden = layers.shape_of(first)
     executor = Executor(
         ep_group(mesh),

@@ -58,9 +58,10 @@ class ParallelExperts(ExpertsModule):
         matrices = Matrices(first, down, *(own[2:] or (None, None)))
         if gate is None:
             return self._any_activation(tokens, matrices).to(hidden_states.dtype)
-        options = Options(
-            gate, None, False, sharding.placement, None, self.scale(), self._spare_experts
-        )
+        # The planner's waves suit full batches, and generation's steps are far smaller.
+        waves = None if self.training else 1
+        settings = (sharding.placement, None, self.scale(), self._spare_experts, waves)
+        options = Options(gate, None, False, *settings)
         return apply(sharding.ep, tokens, matrices, options).to(hidden_states.dtype)
 
     def _any_activation(self, tokens: tuple[Tensor, Tensor, Tensor], matrices: Matrices) -> Tensor:

@@ -48,6 +48,7 @@ def shard_experts(
     first = next(iter(found.values()))
     num_experts, hidden = layers.shape_of(first)
     options.setdefault("dtype", first.down_proj.dtype)
+    options.setdefault("intermediate", layers.intermediate_of(first))
     executor = Executor(
         group,
         topology,
