@@ -39,11 +39,14 @@ def set_companion(ep: "Executor", companion: Companion) -> None:
 
 
 def sibling(ep: "Executor", **sizes: Any) -> "Executor":
-    """A new executor on the same ranks, cluster and device. Collective."""
+    """A new executor on the same ranks, cluster and device, under the same mask. Collective."""
     peers = ep._context.peers
     group = Bootstrap(peers.store, peers.rank, peers.global_ranks, ep.timeout)
     like: dict[str, Any] = {"device": ep.device, "sms": ep.sms, "timeout": ep.timeout}
-    return type(ep)(group, ep._given_topology, **like, **sizes)
+    new = type(ep)(group, ep._given_topology, masking=ep.masking, **like, **sizes)
+    if ep._masking and new._masking:
+        new._masking.follow(ep._masking)
+    return new
 
 
 def record(ep: "Executor", ids: Tensor) -> None:

@@ -74,9 +74,9 @@ def plan_replicas(
     held: list[list[int]] = [[] for _ in slots]
     for expert, owner in enumerate(owners):
         held[owner].append(expert)
-    for domain in cluster.nodes:
+    for domain in cluster.live:
         load = {rank: sum(left[expert] for expert in held[rank]) for rank in domain}
-        mean = -(-sum(load.values()) // len(domain))
+        mean = -(-sum(load.values()) // max(1, len(domain)))
         donors = list(domain)
         while donors:
             donor = max(donors, key=load.__getitem__)

@@ -86,8 +86,8 @@ def test_any_plan_is_sound(seed):
         assert len({e for e, _, rows in plan if rows and owners[e] == rank}) <= most_lent(spares)
 
 
-def routed(kind, ids, owners, rank, cluster, spares, device, arrived=1):
-    """What a rank makes of all ranks' `ids`."""
+def routed(kind, ids, owners, rank, cluster, spares, device, senders):
+    """What a rank makes of the `ids` of the ranks whose counts arrive."""
     router = kind(owners, rank, cluster, spares, device)
     totals = torch.zeros(cluster.ranks, len(owners) + 3, dtype=torch.int32, device=device)
     totals[:, : len(owners)] = torch.stack(
@@ -95,7 +95,9 @@ def routed(kind, ids, owners, rank, cluster, spares, device, arrived=1):
     )
     own, computed = ids[rank].to(device), torch.zeros(len(owners), dtype=torch.int64, device=device)
     counted = router.count(own, totals[rank].zero_())
-    tables = router.plan(Counts(totals, totals.new_tensor([arrived]), 1), computed)
+    totals[:, len(owners)] = torch.arange(cluster.ranks)
+    arrived = torch.cat([totals[senders], totals])
+    tables = router.plan(Counts(arrived, totals.new_tensor([len(senders)]), 1), computed)
     return [t.tolist() for t in (totals, *tables, computed, router.reroute(own, counted, tables))]
 
 
@@ -114,7 +116,9 @@ def test_the_kernels_route_as_the_host_does(device, monkeypatch):
         ids = [odds.multinomial(301, True, generator=seeded)[:size].int() - 1 for size in sizes]
         cases.append(([own.view(-1, 3) for own in ids], owners, cluster, spares))
     for number, (ids, owners, cluster, spares) in enumerate(cases):
-        for rank, arrived in {(number % cluster.ranks, 1), (0, number != 3)}:
+        everyone = list(range(cluster.ranks))
+        some = everyone[:: 1 + number % 3] * (number != 3)
+        for rank, arrived in ((number % cluster.ranks, everyone), (0, some)):
             given = (ids, owners, rank, cluster, spares)
             with interpreted() if device == "cpu" else nullcontext():
                 found = routed(DeviceRouter, *given, torch.device(device), arrived)
@@ -125,7 +129,7 @@ def test_the_kernels_compile_for_hopper(monkeypatch):
     monkeypatch.setattr(routing, "has_kernels", lambda _: True)
     owners, ids = list(Placement.contiguous(128, 8).owners), torch.zeros(8, 64, 8).long()
     with compiled_for_hopper() as built:
-        routed(DeviceRouter, ids, owners, 0, NODE, 4, torch.device("cpu"))
+        routed(DeviceRouter, ids, owners, 0, NODE, 4, torch.device("cpu"), [0])
         packing.add(torch.empty(2, 8192), torch.zeros(1).int(), torch.empty(1, 8192))
     assert set(built) == {"count", "plan", "reroute", "move"}
     assert not any(re.search(r"\b(atom|red)\.\S*f(16|32)", k.asm["ptx"]) for k in built.values())
@@ -185,6 +189,41 @@ def test_balanced_routing_moves_no_weights(world):
     assert same_bits(problem.run(spare_experts=2), problem.step())
     carried = Spares.made(ep).courier.ep.stats()
     assert sum(carried["expert_rows"]) == ep.ranks, "a row of counts from each rank, and no more"
+
+
+@pytest.mark.only(when=lambda bed: bed.size > 2)
+def test_a_masked_rank_neither_lends_nor_borrows(world):
+    ep, gone = world.executor(masking=True), 1
+    problem = Problem(ep, routing="skewed")
+    ep.set_mask([gone])
+    with pytest.raises(InputError, match="needs every rank"):
+        problem.step(spare_experts=2)
+    ep.set_mask()
+    problem.run(spare_experts=2)
+    ep.set_mask([gone])
+    if ep.rank != gone:
+        lesser = Problem(ep, routing="skewed", tokens=[48 * (r != gone) for r in range(ep.ranks)])
+        inputs = lesser.inputs()
+        for _, ids, _, _ in lesser.batches:
+            ids[torch.tensor(ep.placement)[ids] == gone] = -1
+        lesser.run(inputs=inputs, spare_experts=2)
+    ep.set_mask()
+    problem.run(spare_experts=2)
+
+
+@pytest.mark.only(when=lambda bed: bed.has_kernels and bed.size > 2)
+def test_a_rank_that_stalls_is_masked_once(world):
+    world.executor(masking=True)  # Whatever is slow the first time is done.
+    ep, stalled = world.executor(timeout=2, masking=True), 0
+    problem = Problem(ep, routing="one_expert", tokens=[0, *[20] * ep.ranks])
+    problem.run(spare_experts=1)
+    world.gather(None)
+    if ep.rank != stalled:
+        with pytest.raises(PeerError, match=r"The mask is now \[0\]"):
+            problem.layer(*problem.inputs(), spare_experts=1)
+        problem.run(spare_experts=1)
+        ep.check()
+    world.gather(None)
 
 
 def test_a_recording_has_the_callers_ids(world, tmp_path):

@@ -70,6 +70,7 @@ class Masking(Backend):
         self.name = backend_type.name  # type: ignore[misc]
         self.on_change: Callable[[], Callable[[], None] | None] = lambda: None
         self._membership = Membership(context.peers)
+        self._together = [self]
         self._changes = 0
         self._unraised: PeerError | None = None
         self._lost: PeerError | None = None
@@ -81,6 +82,11 @@ class Masking(Backend):
     @property
     def masked(self) -> frozenset[int]:
         return self._membership.masked
+
+    def follow(self, leader: "Masking") -> None:
+        """From now on the two have one mask, and a failed wait in either mends both."""
+        self._membership, self._together = leader._membership, leader._together
+        self._together.append(self)
 
     def set_mask(self, ranks: frozenset[int]) -> None:
         """Holds a membership round with the other ranks. One that leaves waits for nobody."""
@@ -209,15 +215,18 @@ class Masking(Backend):
 
     def _halt(self, masked: frozenset[int]) -> tuple[Proposal, Error | None]:
         """What this rank proposes in a round, and the error of its failed wait, if it had one."""
-        epoch = self._inner.halt()
-        failure = (
-            self._inner.fault() if self._inner.broken and self._rank not in self.masked else None
-        )
+        epoch = max(each._inner.halt() for each in self._together)
+        broken = [each._inner for each in self._together if each._inner.broken]
+        failure = broken[0].fault() if broken and self._rank not in self.masked else None
         return Proposal(
             masked, failure.ranks if isinstance(failure, PeerError) else (), epoch
         ), failure
 
     def _apply(self) -> None:
+        for each in self._together:
+            each._resume()
+
+    def _resume(self) -> None:
         membership, context = self._membership, self._context
         self._changes += 1
         if listener := self.on_change():
@@ -228,11 +237,13 @@ class Masking(Backend):
             self._inner.resume(cluster, membership.generation, membership.epoch)
 
     def _lose(self, what: str, ranks: Collection[int]) -> PeerError:
-        self._lost = PeerError(
+        lost = PeerError(
             f"{what}. The ranks agree on a mask through the group's store, which is gone: restart",
             ranks,
         )
-        return self._lost
+        for each in self._together:
+            each._lost = lost
+        return lost
 
     def _left_out(self) -> PeerError:
         return PeerError(

@@ -30,7 +30,7 @@ def plan(
     computed,
     rank,
     PITCH: tl.constexpr,
-    EXPECTED: tl.constexpr,
+    PIECES: tl.constexpr,
     RANKS: tl.constexpr,
     EXPERTS: tl.constexpr,
     SPARES: tl.constexpr,
@@ -51,19 +51,21 @@ def plan(
     size = tl.load(edges + tl.program_id(0) + 1) - first
     experts, ranks, slots = tl.arange(0, E), tl.arange(0, R), tl.arange(0, S)
     owner = tl.load(owners + experts, experts < EXPERTS, -1) - first
-    left, before = _sum_counts(counts + experts, experts < EXPERTS, rank, RANKS, PITCH)
-    left = tl.where(tl.load(arrived) == EXPECTED, left, 0)
+    senders = tl.load(arrived) // PIECES
+    left, before, present = _sum_counts(counts, senders, rank, first + ranks, PITCH, EXPERTS, E)
+    present &= ranks < size
     load = tl.zeros((R,), tl.int32)
     for member in range(size):
-        load += tl.where(ranks == member, tl.sum(tl.where(owner == member, left, 0)), 0)
-    mean = (tl.sum(load) + size - 1) // size
+        load += tl.where(present & (ranks == member), tl.sum(tl.where(owner == member, left, 0)), 0)
+    members = tl.maximum(tl.sum(present.to(tl.int32)), 1)
+    mean = (tl.sum(load) + members - 1) // members
 
-    copies, used, giving = tl.zeros((E,), tl.int32), tl.zeros((R,), tl.int32), ranks < size
+    copies, used, giving = tl.zeros((E,), tl.int32), tl.zeros((R,), tl.int32), present
     taken, starts, sizes = tl.full((S,), -1, tl.int32), tl.zeros((S,), tl.int32), slots * 0
     busy = size > 1
     while busy:
         most, donor = tl.max(tl.where(giving, load, -1), 0, return_indices=True)
-        room = tl.where((ranks < size) & (used < SPARES), mean - load, 0)
+        room = tl.where(present & (used < SPARES), mean - load, 0)
         wanted, taker = tl.max(room, 0, return_indices=True)
         busy = (most > 0) & (most - mean > mean // SLACK) & (wanted > 0)
         may_lend = tl.sum(((owner == donor) & (copies > 0)).to(tl.int32)) < LENT
@@ -92,15 +94,20 @@ def plan(
 
 
 @triton.jit
-def _sum_counts(counts, mask, rank, RANKS: tl.constexpr, PITCH: tl.constexpr):
-    """Each expert's rows from all ranks, and from those before `rank`."""
-    totals, before = tl.zeros(counts.shape, tl.int32), tl.zeros(counts.shape, tl.int32)
-    for first in range(0, RANKS, 8):
-        sources = (first + tl.arange(0, 8))[:, None]
-        rows = tl.load(counts[None, :] + sources * PITCH, mask[None, :] & (sources < RANKS), 0)
+def _sum_counts(
+    counts, senders, rank, ranks, PITCH: tl.constexpr, EXPERTS: tl.constexpr, E: tl.constexpr
+):
+    """Each expert's rows from all senders and from those before `rank`, and which `ranks` sent."""
+    totals, before = tl.zeros((E,), tl.int32), tl.zeros((E,), tl.int32)
+    experts, seen = tl.arange(0, E)[None, :], ranks * 0
+    for first in range(0, senders, 8):
+        at = (first + tl.arange(0, 8))[:, None]
+        rows = tl.load(counts + at * PITCH + experts, (at < senders) & (experts < EXPERTS), 0)
+        sender = tl.load(counts + at * PITCH + EXPERTS, at < senders, -1)
         totals += tl.sum(rows, 0)
-        before += tl.sum(tl.where(sources < rank, rows, 0), 0)
-    return totals, before
+        before += tl.sum(tl.where(sender < rank, rows, 0), 0)
+        seen += tl.sum((sender == ranks[None, :]).to(tl.int32), 0)
+    return totals, before, seen > 0
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 Slot s, which is on rank `s // spares`, has the id E + s.
 """
 
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import accumulate
 from typing import NamedTuple
@@ -17,14 +18,15 @@ _BLOCK_IDS = 2048
 
 
 class Counts(NamedTuple):
-    """`rows` begins with each rank's count of each expert, if `arrived[0]` equals `expected`.
+    """Each of the first `arrived[0] // pieces` rows has a rank's count of each expert, then that
+    rank.
 
-    A trade that a peer refused delivers anything, and is reported only later.
+    A masked rank sends none. Nor does any in a trade that was refused, which is reported later.
     """
 
     rows: Tensor
     arrived: Tensor
-    expected: int
+    pieces: int
 
 
 class Tables(NamedTuple):
@@ -63,9 +65,12 @@ class Router:
 
     def plan(self, counts: Counts, computed: Tensor) -> Tables:
         """Adds the rows that this rank's slots take to their experts in `computed`."""
-        by_rank = counts.rows[:, : len(self.owners)] * (counts.arrived[0] == counts.expected)
-        totals, before = by_rank.sum(0).tolist(), by_rank[: self._rank].sum(0).tolist()
-        plan = plan_replicas(totals, self.owners, self._cluster, self._spares)
+        arrived = counts.rows[: int(counts.arrived[0]) // counts.pieces]
+        by_rank, senders = arrived[:, : len(self.owners)], arrived[:, len(self.owners)]
+        totals, before = by_rank.sum(0).tolist(), by_rank[senders < self._rank].sum(0).tolist()
+        absent = frozenset(range(self.ranks)).difference(senders.tolist())
+        cluster = replace(self._cluster, masked=absent)
+        plan = plan_replicas(totals, self.owners, cluster, self._spares)
         for expert, _, rows in plan[self._rank * self._spares :][: self._spares]:
             computed[expert] += rows
         own = [expert for expert, owner in enumerate(self.owners) if owner == self._rank]
@@ -116,7 +121,7 @@ class DeviceRouter(Router):
         with torch.cuda.device_of(rows):
             self._kernels.plan[(len(cluster.node_sizes),)](
                 *(rows, counts.arrived, *self._layout, *tables, computed, self._rank),
-                *(rows.stride(0), counts.expected, cluster.ranks, len(self.owners), self._spares),
+                *(rows.stride(0), counts.pieces, cluster.ranks, len(self.owners), self._spares),
                 *(*self._loans, SLACK, self._bins, *self._widths),
                 num_warps=1 if self._bins <= 512 else 8,
             )

@@ -45,7 +45,10 @@ class Spares(Companion):
         self._cluster, self._routers = ep.plan.cluster, dict[tuple[int, ...], routing.Router]()
         with torch.inference_mode(False):  # A later call may train.
             self._computed = torch.zeros(ep.num_experts, dtype=torch.int64, device=ep.device)
-        self._count_rows = -(-4 * ep.num_experts // ROW_BYTES)
+        self._count_rows = -(-4 * (ep.num_experts + 1) // ROW_BYTES)
+        words = self._count_rows * ROW_BYTES // 4
+        self._no_counts = torch.zeros(words, dtype=torch.int32, device=ep.device)
+        self._no_counts[ep.num_experts] = ep.rank
         copies = most_copies(self._cluster)
         first_slots = [*range(0, self.slot_ids, slots.number), *[-1] * (-ep.ranks % copies)]
         everyone = torch.tensor(first_slots, device=ep.device).view(-1, copies)
@@ -82,8 +85,11 @@ class Spares(Companion):
         spares = cls.made(ep)
         if placement is not None and (spares is None or tuple(placement) not in spares._routers):
             make_placement(tuple(placement), ep.num_experts, ep.ranks, InputError)
-        if ep.masking:
-            raise InputError("spare_experts needs an executor that was constructed without masking")
+        if spares is None and ep.masked_ranks:
+            raise InputError(
+                f"the first call with spare_experts needs every rank, and {ep.masked_ranks} are "
+                "masked: make it before any is"
+            )
         if slots.number > (most := most_spares(ep.num_experts, ep.ranks)):
             raise InputError(
                 f"spare_experts={slots.number} is too many for {ep.num_experts} experts on "
@@ -111,13 +117,13 @@ class Spares(Companion):
         router, ids = self._router(placement or ep.placement), ids.contiguous()
         carrier, everyone = self.courier.ep, self._to_everyone
         record(ep, ids)
-        own = torch.zeros(self._count_rows * ROW_BYTES // 4, dtype=torch.int32, device=ids.device)
+        own = self._no_counts.clone()
         counted = router.count(ids, own)
         rows = own.view(carrier.dtype).expand(len(everyone) // self._count_rows, -1)
-        expected = ep.ranks * self._count_rows
-        got = turns.take().dispatch(rows.reshape(len(everyone), -1), everyone, max_rows=expected)
-        counts = routing.Counts(got.x.view(torch.int32).view(ep.ranks, -1), got.counts, expected)
-        tables = router.plan(counts, self._computed)
+        rows, room = rows.reshape(len(everyone), -1), ep.ranks * self._count_rows
+        got = turns.take().dispatch(rows, everyone, max_rows=room)
+        by_rank = got.x.view(torch.int32).view(ep.ranks, -1)
+        tables = router.plan(routing.Counts(by_rank, got.counts, self._count_rows), self._computed)
         return Balance(router, router.reroute(ids, counted, tables), tables, ep.rank)
 
     def idle(self, turns: Turns) -> None:
