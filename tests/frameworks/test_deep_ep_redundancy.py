@@ -1,6 +1,7 @@
 """`EPBuffer`'s transfers of redundant experts."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -25,14 +26,14 @@ def test_the_allocators_tensors_become_real(world):
         plan.allocate((1,), torch.uint8)
 
 
-def test_weights_reach_their_slots_and_gradients_their_owners(world, monkeypatch):
-    monkeypatch.setattr(redundancy, "_ROWS", 4)  # An expert has three, so two loans take pieces.
+def test_weights_reach_their_slots_and_gradients_their_owners(world):
+    """An expert has three rows, so two loans take pieces."""
     size, device = world.bed.ranks_per_node, world.device
     node, rank = divmod(world.rank, size)
     values = torch.arange(size * LOCAL * VALUES, device=device).view(-1, VALUES).float() + node
     scales = values[:, :32].to(torch.int32)
     own = slice(rank * LOCAL, (rank + 1) * LOCAL)
-    with opened(world, "EPBuffer") as buffer:
+    with opened(world, "EPBuffer") as buffer, mock.patch.object(redundancy, "_ROWS", 4):
         for seed in range(4):
             draw = random.Random(10 * seed + node)
             ids = [draw.randrange(-1, size * LOCAL) if seed else -1 for _ in range(size * SLOTS)]

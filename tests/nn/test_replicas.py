@@ -4,6 +4,7 @@ import random
 import re
 from contextlib import nullcontext, suppress
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -170,13 +171,12 @@ def test_any_topology_gives_the_dense_result(world, seed):
 
 @pytest.mark.beds("torch:1x2:cpu")
 @pytest.mark.parametrize("shape", ["gpt_oss", "odd"])
-def test_the_fast_path_reads_slots_where_they_lie(world, shape, monkeypatch):
+def test_the_fast_path_reads_slots_where_they_lie(world, shape):
     """The rank that borrows has experts of its own too."""
-    monkeypatch.setattr(routing, "has_kernels", lambda _: True)
     problem = problem_of(
         world, shape, torch.float16, [40], routing="skewed", placement=[0] * 4 + [1]
     )
-    with interpreted():
+    with interpreted(), mock.patch.object(routing, "has_kernels", lambda _: True):
         problem.run(sms=3, spare_experts=2)
     assert world.gather(problem.ep.stats()["expert_rows"])[1][:4] != [0] * 4
 
