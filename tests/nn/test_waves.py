@@ -24,9 +24,9 @@ ROUNDS_PER_LOOK = 64
 def test_only_the_matrices_gradients_depend_on_the_waves(world, waves, routing):
     ep = world.shared()
     problem = Problem(ep, routing=routing, tokens=[48, 0, 3], gate=GPT_OSS, bias=True)
-    found = problem.run(waves=waves)
-    assert same_bits(found, problem.step(waves=waves, max_rows=room(ep)))
-    if ep.device.type == "cuda":  # On a CPU, torch's sums depend on a product's number of rows.
+    found, fixed = problem.run(waves=waves), problem.run(waves=waves, max_rows=room(ep))
+    if ep.device.type == "cuda":  # On a CPU, torch's last bits depend on a tensor's number of rows.
+        assert same_bits(found, fixed)
         assert same_bits(found[:4], problem.step(waves=1)[:4])
 
 
