@@ -238,7 +238,9 @@ struct DevComm {
   alignas(8) int stage_ahead;
   alignas(8) int read_ahead;  // Bytes that an SM should have on request from its peers.
   alignas(8) int push_window;  // Tokens in a ring of pushed sums, or 0 if sums are pulled.
+  alignas(8) int push_places;  // That ring's places for one token.
   alignas(8) int sum_batch;  // The most of a node's sums that a worker takes at once.
+  alignas(8) int rank_batch;  // And of a rank's.
   alignas(8) int workspace;  // Its number. The normal one is the first.
   alignas(8) int workspaces;
   alignas(8) int most_channels;  // Of any workspace.
@@ -292,7 +294,7 @@ struct DevComm {
   alignas(8) int slot_head;
   alignas(8) int slot_bytes;
 };
-static_assert(sizeof(DevComm) == 568 && offsetof(DevComm, slot_bytes) == 560);
+static_assert(sizeof(DevComm) == 584 && offsetof(DevComm, slot_bytes) == 576);
 
 // What differs from launch to launch.
 struct KernelArgs {

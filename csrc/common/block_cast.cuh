@@ -29,24 +29,35 @@ struct ItemRun {
   }
 };
 
+// A block's scale in MXFP8: the least power of two, as E8M0, that brings it within 448.
+struct Mxfp8Scale {
+  u32 bits;
+  float factor;  // For the block's values.
+
+  // From the bits of its `largest` magnitude.
+  __device__ __forceinline__ explicit Mxfp8Scale(u32 largest) {
+    // 448 is 1.75 * 2^8, so a mantissa above 1.75 carries into the exponent.
+    bits = max((largest + 0x001fffffu) >> 23, 8u) - 8;
+    u32 inverse = (bits ? 254 - bits : 127) << 23;  // The lowest scale flushes its block to zero.
+    if (largest >= 0x7f800000u) {
+      bits = largest == 0x7f800000u ? 254 : 255;
+      inverse = largest == 0x7f800000u ? 0x00400000u : largest;
+    }
+    factor = __uint_as_float(inverse);
+  }
+};
+
 struct Mxfp8 {
   static constexpr int kBlockItems = kMxfp8Block, kItemBits = 8;
   using Codes = uint4;
 
-  // Gives the block's scale: the least power of two, as E8M0, that brings it within 448.
+  // Gives the block's scale.
   __device__ __forceinline__ u32 cast(const ItemRun& run, Codes& codes) const {
-    const u32 largest = max(run.largest, __shfl_xor_sync(kAllLanes, run.largest, 1));
-    // 448 is 1.75 * 2^8, so a mantissa above 1.75 carries into the exponent.
-    u32 scale = max((largest + 0x001fffffu) >> 23, 8u) - 8;
-    u32 factor = (scale ? 254 - scale : 127) << 23;  // The lowest scale flushes its block to zero.
-    if (largest >= 0x7f800000u) {
-      scale = largest == 0x7f800000u ? 254 : 255;
-      factor = largest == 0x7f800000u ? 0x00400000u : largest;
-    }
-    const uint2 low = cast_run(run.values, __uint_as_float(factor));
-    const uint2 high = cast_run(run.values + kRunItems, __uint_as_float(factor));
+    const Mxfp8Scale scale(max(run.largest, __shfl_xor_sync(kAllLanes, run.largest, 1)));
+    const uint2 low = cast_run(run.values, scale.factor);
+    const uint2 high = cast_run(run.values + kRunItems, scale.factor);
     codes = make_uint4(low.x, low.y, high.x, high.y);
-    return scale;
+    return scale.bits;
   }
 };
 

@@ -1,5 +1,5 @@
 // MXFP8 and NVFP4, whose scales are a byte for each short block. They have a build of their own,
-// and in any other all of this is constant.
+// in which dispatch carries them and combine sends FP8 sums. In any other all of this is constant.
 #pragma once
 
 #include "common/abi.cuh"

@@ -2,7 +2,7 @@
 // stripe at a time, with the rest of the share always on request. Results leave from registers.
 #pragma once
 
-#include "common/stripes.cuh"
+#include "common/fp8_sums.cuh"
 
 namespace hep {
 
@@ -48,17 +48,20 @@ struct alignas(16) Term {
     kEndsWeighted = 2,  // It is the last of those.
     kWhole = 4,         // That sum, or else the row, is the job's result as it is.
     kEndsJob = 8,
+    kFp8 = 16,
   };
-  static constexpr int kJobShift = 4;
+  static constexpr int kJobShift = 5;
 
   const char* row;
   float weight;
   u32 marks;
+
+  __device__ bool is_fp8() const { return kBlockScaled && marks & kFp8; }
 };
 
 // Rewrites the lists of `jobs`, as bits, to one list of terms. Gives its end.
 __device__ __forceinline__ Term* list_terms(const Block& block, const Worker& worker, Sum sum,
-                                            u32 jobs, Operands kind) {
+                                            u32 jobs, Operands kind, Cast cast) {
   const bool experts = kind == Operands::expert_rows;
   Term* terms = reinterpret_cast<Term*>(operands_of(block, worker, 0));
   ROLLED for (; jobs; jobs &= jobs - 1) {
@@ -72,10 +75,12 @@ __device__ __forceinline__ Term* list_terms(const Block& block, const Worker& wo
       bool weighted = (own.rows != 1) | (own.weight != kUnitWeight);
       if (experts) weighted = __any_sync(kAllLanes, weighted) | (count > kWarpSize);
       const bool whole = experts & (weighted | (count == 1));
+      const bool fp8 = kBlockScaled && cast == Cast::operands && !(last && block.args.bias);
       __syncwarp();
       terms[place] = {own.row, __uint_as_float(own.weight),
                       weighted * Term::kWeighted | ends * Term::kEndsWeighted |
-                          whole * Term::kWhole | last * Term::kEndsJob | job << Term::kJobShift};
+                          whole * Term::kWhole | last * Term::kEndsJob | fp8 * Term::kFp8 |
+                          job << Term::kJobShift};
     }
     terms += count;
   }
@@ -87,25 +92,26 @@ __device__ __forceinline__ Term* list_terms(const Block& block, const Worker& wo
 // the share holds one, and is requested again as soon as it has been read.
 class StripeStream {
  public:
-  __device__ StripeStream(const Worker& worker, const Term* first, const Term* last, int begin,
-                          int end, bool remote)
+  __device__ StripeStream(const Worker& worker, Fp8Rows fp8_rows, const Term* first,
+                          const Term* last, int begin, int end, bool remote)
       : stages(worker.at(16 * lane_id())),
+        fp8_rows(fp8_rows),
         first(first),
         last(last),
         next(first),
         offset(begin + 16 * lane_id()),
         end(end),
         remote(remote) {
-    ROLLED do request(next->row);
+    ROLLED do request(*next);
     while (stage);
   }
 
   __device__ __forceinline__ Stripe take() {
-    const char* row = next->row;
+    const Term term = *next;
     ptx::async_wait<kStages - 1>();
     if (rarely(remote)) timer.await_transfer(keeps_time());
     const Stripe stripe = Stripe::read(stages + stage);
-    request(row);
+    request(term);
     return stripe;
   }
 
@@ -113,10 +119,15 @@ class StripeStream {
   // Under the link model, lane s does so for stage s.
   __device__ bool keeps_time() const { return stage == lane_id() * kStripeBytes; }
 
-  __device__ __forceinline__ void request(const char* row) {
-    if (const int left = end - offset + 16 * lane_id(); rarely(remote))
-      timer.start_read(keeps_time() && left > 0, row, min(left, kStripeBytes));
-    Stripe::start_load(stages + stage, link::real(row) + offset, end - offset);
+  __device__ __forceinline__ void request(const Term& term) {
+    if (const int left = min(end - static_cast<int>(offset) + 16 * lane_id(), kStripeBytes);
+        rarely(remote))
+      timer.start_read(keeps_time() && left > 0, term.row,
+                       term.is_fp8() ? Fp8Rows::wire_bytes(left) : left);
+    if (term.is_fp8())
+      fp8_rows.start_load(stages + stage, link::real(term.row), offset, end - offset);
+    else
+      Stripe::start_load(stages + stage, link::real(term.row) + offset, end - offset);
     ptx::async_commit();
     stage = stage == (kStages - 1) * kStripeBytes ? 0 : stage + kStripeBytes;
     if (++next != last) return;
@@ -125,6 +136,7 @@ class StripeStream {
   }
 
   char* stages;
+  Fp8Rows fp8_rows;
   const Term *first, *last, *next;
   u32 offset;  // The lane's, in a row.
   int end, stage = 0;
@@ -148,36 +160,48 @@ __device__ __forceinline__ Stripe sum_stripe(StripeStream& stream, const Term*& 
     }
     job = own.marks >> Term::kJobShift;
     if (own.marks & Term::kWhole) return stripe;
-    total.add(stripe);
+    if (own.is_fp8())
+      Fp8Rows::add(total, stripe);
+    else
+      total.add(stripe);
     if (own.marks & Term::kEndsJob) return total.rounded();
   }
 }
 
 // Stores `span` of each of `count` jobs' sums. The operands are free on return, and a release that
-// follows covers the sums.
+// follows covers the sums. Only a block-scaled build heeds `cast`.
 __device__ __forceinline__ void reduce(const Block& block, const Worker& worker, Sum sum, int count,
-                                       Span span, Operands kind) {
+                                       Span span, Operands kind, Cast cast) {
   const int begin = span.begin * kItemBytes, end = span.end * kItemBytes, own = 16 * lane_id();
   const bool has = sum.out && lane_id() < count && begin < end;
-  const u32 carried = link::Timer::start_write(has, sum.out, end - begin);
+  const bool casts = kBlockScaled && cast == Cast::result;
+  const u32 carried = link::Timer::start_write(
+      has, sum.out, casts ? Fp8Rows::wire_bytes(end - begin) : end - begin);
   sum.out = link::real(sum.out);
+  const Fp8Rows fp8_rows(block.comm);
+  const auto store = [&](const Stripe& stripe, int job, int offset) {
+    char* row = from_lane(sum.out, job);
+    if (casts)
+      fp8_rows.store(stripe, row, offset + own, end - offset - own);
+    else
+      stripe.store(row + offset + own, end - offset - own);
+  };
   ROLLED for (u32 jobs = __ballot_sync(kAllLanes, has && !sum.operands); rarely(jobs);
               jobs &= jobs - 1) {
-    char* out = from_lane(sum.out, __ffs(jobs) - 1) + own;
     ROLLED for (int offset = begin; offset < end; offset += kStripeBytes) {
-      Stripe{}.store(out + offset, end - offset - own);
+      store({}, __ffs(jobs) - 1, offset);
     }
   }
   const Term* first = reinterpret_cast<Term*>(operands_of(block, worker, 0));
-  const Term* last = list_terms(block, worker, sum, __ballot_sync(kAllLanes, has), kind);
+  const Term* last = list_terms(block, worker, sum, __ballot_sync(kAllLanes, has), kind, cast);
   if (first != last) {
     const bool remote = link::any_peer(last - first, [&](int term) { return first[term].row; });
-    StripeStream stream(worker, first, last, begin, end, remote);
+    StripeStream stream(worker, fp8_rows, first, last, begin, end, remote);
     ROLLED for (int offset = begin; offset < end; offset += kStripeBytes) {
       ROLLED for (const Term* term = first; term != last; ++term) {
         int job;
         const Stripe stripe = sum_stripe(stream, term, job);
-        stripe.store(from_lane(sum.out, job) + offset + own, end - offset - own);
+        store(stripe, job, offset);
       }
     }
   }

@@ -22,7 +22,7 @@ __device__ __forceinline__ Slot outgoing_slot(const Block& block, int source, in
 // overwrite its rows between the halves.
 __device__ __forceinline__ Partial describe(const Block& block, Operand* list, int rows,
                                             int source) {
-  Partial partial = partial_for(block, list, rows, source == block.comm.rank, 0);
+  Partial partial = partial_for(block, list, rows, !kBlockScaled && source == block.comm.rank, 0);
   const bool remote = Transport::kPresent && !block.in_node(source);
   if (partial.place == kInPlace && (remote || !(block.args.phases & kMove)))
     partial = {kSummed, kUnitWeight, 0};
@@ -157,7 +157,8 @@ __device__ __forceinline__ bool run_pass(const Block& block, const Worker& worke
     else
       sum = list_for_output(block, worker, item, span);
     reduce(block, worker, sum, 1, span,
-           pass == kReceiving ? Operands::partial_sums : Operands::expert_rows);
+           pass == kReceiving ? Operands::partial_sums : Operands::expert_rows,
+           pass == kReceiving ? Cast::operands : Cast::result);
   });
   return ok;
 }

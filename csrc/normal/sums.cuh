@@ -27,15 +27,23 @@ __device__ __forceinline__ float* values_in(const DevComm& comm, char* region, i
 }
 
 // Whether ranks store their sums on the forwarder. If not, it pulls them.
-__device__ __forceinline__ bool pushes(const DevComm& comm) {
-  return !Transport::kPresent && comm.push_window;
+__device__ __forceinline__ bool pushes(const DevComm& comm) { return comm.push_window; }
+
+// FP8 sums are cast before the last sum. If that is the node's, each rank's must pass the ring.
+constexpr Role kLastSum = Transport::kPresent ? Role::source_sum : Role::node_sum;
+constexpr Role kCastingSum = Transport::kPresent ? Role::node_sum : Role::rank_sum;
+constexpr bool kRanksCast = kBlockScaled && kCastingSum == Role::rank_sum;
+
+// The ring's rows are never narrower, so each place keeps its bytes from call to call.
+__device__ __forceinline__ int ring_pitch(const DevComm& comm) {
+  return round_up(comm.hidden * kItemBytes, 16);
 }
 
 // Whether the forwarder should sum its own rank's rows on its way, which spares the ring a sum.
 // That costs it a trip, so the rows must be wide, and it must not get much of a busy rank's work.
-__device__ __forceinline__ bool nests(const Block& block, int rows) {
+__device__ __forceinline__ bool nests(const DevComm& comm, int rows) {
   constexpr int kNarrowBytes = 4096, kMostRows = 4;
-  return block.args.pitch > kNarrowBytes && rows <= kMostRows;
+  return ring_pitch(comm) > kNarrowBytes && rows <= kMostRows;
 }
 
 // Each role's function waits for the operands of its batch's first job, and for room. It lists
@@ -51,16 +59,18 @@ struct RingPlace {
   u32 position;
 };
 
-// A ring on the reader has a line for each of `push_window` tokens, with a place for each rank or,
-// if those are fewer and no rank can be masked, for each slot.
+// A ring on the reader has a line for each of `push_window` tokens of each source. A line's places
+// go by rank, or where they are too few for that, by slot.
 __device__ __forceinline__ RingPlace pushed_place(const Block& block, const Entry& entry,
                                                   int first_slot) {
   const DevComm& comm = block.comm;
-  const bool by_rank = kMasking || comm.node_size <= comm.top_k;
-  const u32 index = block.index_at(entry.position), line = index % comm.push_window;
-  return {block.shared.regions[entry.via],
-          by_rank ? line * comm.node_size + block.local() : line * comm.top_k + first_slot,
-          index >= comm.push_window, entry.via, entry.position - block.position(comm.push_window)};
+  const u32 index = block.index_at(entry.position);
+  u32 line = index % comm.push_window;
+  if constexpr (Transport::kPresent) line = line * comm.rings + entry.segment;
+  return {
+      block.shared.regions[entry.via],
+      line * comm.push_places + (comm.node_size <= comm.push_places ? block.local() : first_slot),
+      index >= comm.push_window, entry.via, entry.position - block.position(comm.push_window)};
 }
 
 // A ring on this rank has a place for each of `nvlink_depth` entries. An entry waits for its place
@@ -93,11 +103,11 @@ __device__ __forceinline__ int rank_sums(const Block& block, const Worker& worke
                                  place.position, uses_ring && place.wraps, lane_id() == 0),
                    batches.count());
 
-  const bool read_here = entry.via == block.local();
-  const i64 offset = comm.ring + (channel * comm.nvlink_depth + place.row) * args.pitch;
+  const bool read_here = !kRanksCast && entry.via == block.local();
+  const i64 offset = comm.ring + (channel * comm.nvlink_depth + place.row) * ring_pitch(comm);
   Partial partial = partial_for(block, operands_of(block, worker, job - batches.job), rows.count,
                                 read_here, offset);
-  if (partial.place == kSummed && read_here && nests(block, rows.count))
+  if (partial.place == kSummed && read_here && nests(comm, rows.count))
     partial = {kEntry, kUnitWeight, first_entry + job};
   if (partial.place == kSummed) sum = {place.region + offset, rows.count};
 
@@ -257,15 +267,13 @@ __device__ __forceinline__ int source_sums(const Block& block, const Worker& wor
 
 // A worker of any of the three roles. They share this loop, and so one copy of the sum's code.
 __device__ __forceinline__ bool sum(const Block& block, WarpRole warp_map, WarpRole warp) {
-  const Role role = warp.role(), last = Transport::kPresent ? Role::source_sum : Role::node_sum;
+  const Role role = warp.role();
   const Channel channel = Route(block).channel(warp.channel());
-  const int jobs = role == last             ? block.tokens_in(warp.channel())
+  const int jobs = role == kLastSum         ? block.tokens_in(warp.channel())
                    : role == Role::rank_sum ? channel.entries
                                             : channel.longest * stream_count(block.comm);
-  // A rank's sum has about a quarter of a node's operands, and each batch waits once for its
-  // stores.
-  const int weight = role == Role::rank_sum ? 4 : 1;
-  const int most = min(weight * block.comm.sum_batch, most_sums(block.comm));
+  const DevComm& comm = block.comm;
+  const int most = min(role == Role::rank_sum ? comm.rank_batch : comm.sum_batch, most_sums(comm));
   Batches batches{warp.group(), jobs, batch_size(most, jobs, group_size(warp_map, warp))};
   const Worker worker(warp.worker());
   CachedProgress progress;
@@ -281,7 +289,10 @@ __device__ __forceinline__ bool sum(const Block& block, WarpRole warp_map, WarpR
     if (!count) return false;
     batches.job += count;
     reduce(block, worker, sum, count, whole_row(block),
-           role == Role::rank_sum ? Operands::expert_rows : Operands::partial_sums);
+           role == Role::rank_sum ? Operands::expert_rows : Operands::partial_sums,
+           role == kLastSum      ? Cast::operands
+           : role == kCastingSum ? Cast::result
+                                 : Cast::nothing);
   }
   return true;
 }

@@ -82,11 +82,11 @@ class Traffic:
 
     def row_bytes(self, call: Call, link: str = "rail") -> int:
         """A combine's FP8 sums cross only the last link before their source."""
-        format, mode = self.mode.format, self.mode
-        if call == "combine":
-            last = link == "rail" or mode.low_latency or len(self.plan.cluster.nodes) == 1
-            format = "mxfp8" if mode.fp8_sums and last else None
-        return WireFormat.of(self.plan.shape, format=format).nbytes
+        shape, mode = self.plan.shape, self.mode
+        if call == "dispatch":
+            return WireFormat.of(shape, format=mode.format).nbytes
+        last = link == "rail" or mode.low_latency or not self.plan.has_rails
+        return (WireFormat.of_fp8_sums if mode.fp8_sums and last else WireFormat.of)(shape).nbytes
 
     def notify_bytes(self, call: Call, link: str) -> Flow:
         """A dispatch's notify messages hold ids and counts. A combine's only name the call."""

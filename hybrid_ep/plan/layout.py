@@ -69,6 +69,9 @@ def _normal_workspace(cluster: Cluster, shape: Shape, tuning: Tuning) -> Workspa
         "token_slots": cluster.ranks * channels * channel_tokens * slot_bytes,
     }
     workspaces = shape.in_flight + 2 if shape.decode_tokens else 1
+    # Combine's ring runs on into the send buffer, which only dispatch needs. But a masked rank that
+    # wakes up late could then spoil the rows of another call.
+    lent_rows = 0 if cluster.maskable else shape.max_tokens
     single = {
         "link_clocks": 2 * WORD,
         "stalls": cluster.ranks * 2 * workspaces * WORD,
@@ -76,7 +79,7 @@ def _normal_workspace(cluster: Cluster, shape: Shape, tuning: Tuning) -> Workspa
         "flags": 2 * rings * channels * tuning.rail_depth * WORD,
         "partials": partials * sizeof(Partial),
         "values": tokens * node_size * shape.top_k * 4,
-        "ring": channels * tuning.nvlink_depth * WireFormat.widest(shape).pitch,
+        "ring": max(0, channels * tuning.nvlink_depth - lent_rows) * WireFormat.widest(shape).pitch,
         **_area(shape, "send", shape.max_tokens),
         **_area(shape, "recv", rings * ring_rows),
         **_area(shape, "return", return_buffer * ring_rows),

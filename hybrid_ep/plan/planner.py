@@ -12,18 +12,18 @@ _RING_BYTES = 128 << 20
 """Rings stay within this: on large clusters chunks shrink, and sums are pulled."""
 
 # A ring must cover its link's round trip, and also what the warps at its two ends have in hand
-# while their ranks drift apart. Across nodes the combine ring feeds a longer path, and doubles.
-_ROWS_IN_HAND = 128
+# while their ranks drift apart. Across nodes a pulled ring feeds a longer path, and doubles.
+_PULLED_ROWS, _PUSHED_ROWS = 128, 576
 _CHUNKS_IN_HAND = 8
 _TOKENS_IN_HAND = 16
-_PUSHED_ROWS, _FEWEST_PUSHED_TOKENS = 384, 12
+_SHORTEST_WINDOW = 24
+"""With room for fewer batches of tokens, the ranks that push would wait for each other."""
 
 _BATCH_BYTES, _MOST_BATCHED_SUMS = 16 << 10, 8
 """A warp takes as many narrow sums at once as make one wide one."""
+_RANK_SUMS_PER_NODE_SUM = 4
+"""A rank's sum has about a quarter of a node's operands."""
 _MOST_READ_AHEAD_KIB = 112
-"""Combine's reads of this rank's own rows need the rest of an SM's shared memory."""
-_NARROW_READ_AHEAD_KIB = 72
-"""Less is enough for narrow sums that are pushed, and the rest then holds whole rows."""
 
 
 def make_plan(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None = None) -> Plan:
@@ -50,16 +50,9 @@ def _tune(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None) -
     batch = max(1, min(_MOST_BATCHED_SUMS, _BATCH_BYTES // shape.row_bytes))
     # Twice what the link holds, since a worker asks for nothing while it looks up its next rows.
     read_ahead = math.ceil(2 * links.nvlink.bandwidth * links.nvlink.latency / (sms << 10))
-    # A line of a pushed ring has a place for each rank that may send the token a sum.
-    line = cluster.ranks if cluster.maskable else min(cluster.ranks, shape.top_k)
-    pushed_rows = min(_PUSHED_ROWS * batch, _RING_BYTES // (sms * shape.row_bytes))
-    pushes = not rails and pushed_rows >= 2 * _FEWEST_PUSHED_TOKENS * batch * line
-    rows = pushed_rows if pushes else _ROWS_IN_HAND * batch * (1 + rails)
-    nvlink_depth = _chosen(kernels.nvlink_depth, max(rows, nvlink_rows))
-    if kernels.nvlink_depth != "auto":
-        pushes = not rails and nvlink_depth // line >= _FEWEST_PUSHED_TOKENS * batch
-    window = nvlink_depth // line if pushes else 0
-    most_read_ahead = _NARROW_READ_AHEAD_KIB if window and batch > 1 else _MOST_READ_AHEAD_KIB
+    nvlink_depth, window = _combine_ring(
+        cluster, shape, sms, batch, nvlink_rows, kernels.nvlink_depth
+    )
     scopes = kernels.release_scope
     return Tuning(
         sms=sms,
@@ -68,13 +61,34 @@ def _tune(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None) -
         rail_depth=_chosen(kernels.rail_depth, rail_depth),
         nvlink_depth=nvlink_depth,
         stage_ahead=shape.max_tokens if rails else max(_TOKENS_IN_HAND * batch, nvlink_rows),
-        read_ahead_kib=_chosen(kernels.read_ahead_kib, min(read_ahead, most_read_ahead)),
+        read_ahead_kib=_chosen(kernels.read_ahead_kib, min(read_ahead, _MOST_READ_AHEAD_KIB)),
         sum_batch=batch,
+        rank_batch=batch * _RANK_SUMS_PER_NODE_SUM,
         push_window=window,
+        push_places=_push_places(cluster, shape),
         bypass_scope=scopes.bypass,
         nvlink_scope=scopes.nvlink,
         rail_scope=scopes.rail,
     )
+
+
+def _combine_ring(
+    cluster: Cluster, shape: Shape, sms: int, batch: int, least_rows: int, setting: int | str
+) -> tuple[int, int]:
+    """A channel's rows for rank sums, and the window of tokens if that is enough to push them."""
+    line = cluster.most_sources * _push_places(cluster, shape)
+    enough = _SHORTEST_WINDOW * batch * line
+    rows = min(_PUSHED_ROWS * batch, _RING_BYTES // (sms * shape.row_bytes))
+    if rows < enough:
+        rows = _PULLED_ROWS * batch * min(2, len(cluster.nodes))
+    depth = _chosen(setting, max(rows, least_rows))
+    return depth, depth // line if depth >= enough else 0
+
+
+def _push_places(cluster: Cluster, shape: Shape) -> int:
+    """Under a mask each place needs one writer, so places cannot go by slot."""
+    ranks = max(cluster.node_sizes)
+    return ranks if cluster.maskable else min(ranks, shape.top_k)
 
 
 def _chosen(setting: int | str, default: int) -> int:

@@ -11,8 +11,9 @@ class Tuning:
     """A topology's `kernels` section, with every `auto` decided.
 
     `stage_ahead` is how many tokens of a channel may be staged and not yet received.
-    `sum_batch` is how many of a node's sums a warp takes at once. If ranks push their sums to the
-    reader, its ring holds those of `push_window` tokens. If that is 0, it pulls them.
+    A warp takes `sum_batch` of a node's sums at once, or `rank_batch` of a rank's. If ranks push
+    their sums to the reader, its ring has `push_places` for each of `push_window` tokens of each
+    source. If the window is 0, the reader pulls them.
     """
 
     sms: int
@@ -23,7 +24,9 @@ class Tuning:
     stage_ahead: int
     read_ahead_kib: int
     sum_batch: int
+    rank_batch: int
     push_window: int
+    push_places: int
     bypass_scope: Scope
     nvlink_scope: Scope
     rail_scope: Scope

@@ -45,6 +45,11 @@ class WireFormat:
         return cls(items, 1, shape.top_k * weights, scales if format == "fp8" else -(-scales // 4))
 
     @classmethod
+    def of_fp8_sums(cls, shape: Shape) -> Self:
+        """Their scales follow their codes in the row, so that a ring needs no metadata."""
+        return cls(round_up(shape.hidden, 8) + round_up(block_count(shape, "mxfp8"), 4), 1)
+
+    @classmethod
     def widest(cls, shape: Shape) -> Self:
         """No call's rows or metadata are wider, so buffers are sized for this.
 

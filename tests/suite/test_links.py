@@ -12,16 +12,15 @@ pytestmark = pytest.mark.only(when=lambda bed: bed.has_kernels)
 
 @pytest.mark.parametrize(
     ("hidden", "top_k", "tokens", "lines"),
-    [(4112, 2, 30, 12), (4112, 4, 30, 12), (144, 3, 220, 96), (144, 3, 60, 1)],
+    [(4112, 2, 56, 24), (4112, 4, 56, 24), (144, 3, 400, 192), (144, 3, 60, 1)],
     ids=["wide by slot", "wide by rank", "batched", "batches longer than the ring"],
 )
 def test_rings_wrap(world, hidden, top_k, tokens, lines):
-    depth = lines * min(top_k, world.size)
+    depth = lines * world.bed.nodes * min(top_k, world.bed.ranks_per_node)
     topology = world.topology(kernels={"decode_sms": 1, "nvlink_depth": depth})
     sizes = {"hidden": hidden, "top_k": top_k, "max_tokens": tokens, "sms": 1}
     rig = Rig(world, fresh=True, topology=topology, **sizes)
-    pushes = world.bed.nodes == 1 and lines > 1
-    assert rig.ep.plan.tuning.push_window == lines * pushes
+    assert rig.ep.plan.tuning.push_window == (lines if lines > 1 else 0)
     for seed, layout in enumerate(("grouped", "plain")):
         rig.delay(seed)
         Trip(rig, seed, tokens=tokens, layout=layout).run()

@@ -40,9 +40,9 @@ def schedule(rounds):
     return kinds
 
 
-def soak_executor(world):
+def soak_executor(world, **kernels):
     return world.executor(
-        topology=world.topology(kernels=SMALL_RINGS),
+        topology=world.topology(kernels=SMALL_RINGS | kernels),
         num_experts=LOCAL_EXPERTS * world.size,
         top_k=TOP_K,
         max_tokens=TOKENS,
@@ -177,13 +177,12 @@ def test_every_round_of_a_long_run_is_right(ranks, pytestconfig):
 
 def soak_pushed_sums(world, rounds):
     # The planner would pull sums through rings as short as the soak's.
-    with mock.patch.object(planner, "_FEWEST_PUSHED_TOKENS", 0):
-        ep = soak_executor(world)
+    with mock.patch.object(planner, "_SHORTEST_WINDOW", 0):
+        ep = soak_executor(world, nvlink_depth=8 * world.bed.nodes)
     assert 0 < ep.plan.tuning.push_window < TOKENS / ep.plan.sms
     assert soak(world, ep, rounds) == 0
 
 
-@pytest.mark.only(when=lambda bed: bed.has_kernels and bed.nodes == 1)
 def test_a_long_run_with_pushed_sums(ranks, pytestconfig):
     ranks.run(soak_pushed_sums, pytestconfig.getoption("rounds"))
 

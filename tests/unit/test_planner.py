@@ -22,7 +22,8 @@ def plan_for(nodes=1, ranks=8, hidden=7168, sms=16, maskable=False):
         ({"ranks": 72}, True),
         ({"sms": 64}, False),
         ({"ranks": 72, "maskable": True}, False),
-        ({"nodes": 2}, False),
+        ({"nodes": 2}, True),
+        ({"nodes": 8}, False),
     ],
     ids=str,
 )

@@ -19,7 +19,7 @@ _SOURCES = {
 Variant = tuple[str, ...]
 """The macros that a build sets, of those below. The plain one sets none."""
 BLOCK_SCALED = "HEP_BLOCK_SCALED"
-"""Dispatches MXFP8 and NVFP4."""
+"""Dispatches MXFP8 and NVFP4, and combines with FP8 sums."""
 _FEATURES = (BLOCK_SCALED,)
 
 

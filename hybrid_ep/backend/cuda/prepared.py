@@ -266,6 +266,7 @@ class CudaCombine(_CudaCall):
     def __init__(self, context: Context, runtime: Runtime, gpu: Gpu, call: CombineCall) -> None:
         shape, layout = context.plan.shape, call.routing.spec.layout
         wire = WireFormat.of(shape, rows=call.y is not None, weights=call.values is not None)
+        wire, variant = (WireFormat.of_fp8_sums(shape), (BLOCK_SCALED,)) if call.fp8 else (wire, ())
         args = KernelArgs(
             phases=abi.WHOLE_CALL,
             warp_map=runtime.combine_warp_maps[layout == "plain"],
@@ -277,7 +278,10 @@ class CudaCombine(_CudaCall):
             args.phases |= abi.WEIGH
         if call.sum_slots:
             args.phases |= abi.SUM_SLOTS
-        super().__init__(context, runtime, gpu, args)
+        super().__init__(context, runtime, gpu, args, variant)
+        self._kernels = runtime.launchers("combine", variant, call.turn.lane)
+        # Where the ranks cast their sums, no reader takes a row as it lies.
+        self._in_place = not call.fp8 or (context.plan.has_rails and call.turn.lane is None)
         self._hidden, self._top_k, self._dtype = shape.hidden, shape.top_k, context.dtype
         self._buffers, self._item_bytes = runtime.buffers.by_address["combine"], shape.item_bytes
 
@@ -309,7 +313,7 @@ class CudaCombine(_CudaCall):
                     y = self._aligned(y, args)
                 # A zero-copy call waits for its readers, which a started low-latency one must not.
                 elif (buffer := self._buffers.get(address)) and (queue.normal or not started):
-                    args[AT.zero_copy] = buffer.number
+                    args[AT.zero_copy] = buffer.number * self._in_place
                 if out is None or out.data_ptr() % self._alignment:
                     copy_to, hidden = out, self._hidden
                     out = gpu.allocator()((tokens, hidden), (hidden, 1), self._dtype)
@@ -334,9 +338,9 @@ class CudaCombine(_CudaCall):
             gpu.share(route.memory, caller)
         if started:
             used = (y, weights, values, bias, route.memory, out, returned)
-            finish = queue.start(queue.combine, args, buffer, used, caller)
+            finish = queue.start(self._kernels[lane], args, buffer, used, caller)
         else:
-            queue.combine(queue.stream, tuple(args))
+            self._kernels[lane](queue.stream, tuple(args))
             if buffer:
                 buffer.read_on(queue.stream)
         if copy_to is None or out is None:

@@ -1,4 +1,5 @@
-// Stands in for csrc/common/ptx.cuh, wrapper for wrapper. Scopes and proxy fences have no effect here.
+// Stands in for csrc/common/ptx.cuh, wrapper for wrapper. Scopes and proxy fences have no effect
+// here.
 #pragma once
 
 #include "common/types.cuh"
@@ -95,7 +96,12 @@ inline void fence_async_global() {}
 using emulator::async_commit;
 
 inline void async_load_if(bool wanted, void* shared, const void* global) {
-  if (wanted) emulator::async_load(shared, global);
+  if (wanted) emulator::async_load(shared, global, 16);
+}
+
+template <int bytes>
+inline void async_load_part_if(bool wanted, void* shared, const void* global) {
+  if (wanted) emulator::async_load(shared, global, bytes);
 }
 
 template <int pending>
