@@ -31,7 +31,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   const WarpRole warp = own_role(warp_map);
   const Role role = warp.role();
-  if (role >= Role::rank_sum) finish(block, sum(block, warp_map, warp));
+  // It returns, so that the compiler sees that no call comes near the sums: see `ptx::uniform`.
+  if (role >= Role::rank_sum) return finish(block, sum(block, warp_map, warp));
   if (role == Role::signal && signal_progress(block, warp_map)) drain(block, Role::node_sum);
   if constexpr (Transport::kPresent) {
     if (role == Role::send) send_to_sources(block, warp);
