@@ -63,12 +63,12 @@ def test_waves_example():
 
 
 def demo_with_a_bad_combine(world, *arguments):
-    from hybrid_ep import Executor
     from hybrid_ep.demo.layer import run
+    from hybrid_ep.executor.calls import Calls
 
-    combine = Executor.combine
+    combine = Calls.combine
     if world.rank == 1:
-        Executor.combine = lambda *args, **options: combine(*args, **options) * 1.001
+        Calls.combine = lambda *args, **options: combine(*args, **options) * 1.001
     return run(world, *arguments)
 
 
