@@ -79,6 +79,18 @@ def transfer_sms(traffic: Traffic, topology: Topology, inner: int, sms: int) -> 
     return min(count for count, cost in costs.items() if _WORTHWHILE * cost <= min(costs.values()))
 
 
+def as_planned(traffic: Traffic, topology: Topology, inner: int) -> tuple[int, Schedule]:
+    """The transfers' SMs on a whole GPU, and the times of `traffic` with the planner's choices.
+
+    It chooses for even routing, whatever the `traffic` then is.
+    """
+    even, sms = even_traffic(traffic.plan), traffic.plan.sms
+    if topology.kernels.sms == "auto":
+        sms = transfer_sms(even, topology, inner, HOPPER_SMS)
+    waves = schedule(on_sms(even, topology, sms), topology, inner, HOPPER_SMS).waves
+    return sms, schedule(on_sms(traffic, topology, sms), topology, inner, HOPPER_SMS, waves)
+
+
 def on_sms(traffic: Traffic, topology: Topology, sms: int) -> Traffic:
     """The same rows, moved by `sms` SMs. That spares counting them again."""
     plan, moved = traffic.plan, copy(traffic)

@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid_ep.analysis.demand import Demand, recorded, tally
 from hybrid_ep.analysis.estimate import estimate, round_trip_seconds
-from hybrid_ep.analysis.layer import HOPPER_SMS, even_traffic, on_sms, schedule, transfer_sms
+from hybrid_ep.analysis.layer import as_planned
 from hybrid_ep.analysis.placement import propose
 from hybrid_ep.analysis.recording import Recording, Routing, as_recording
 from hybrid_ep.analysis.replicas import study_replicas
@@ -215,22 +215,17 @@ def _call(traffic: Traffic, call: Call, topology: Topology) -> Report:
 
 
 def _expert_layer(job: Job, traffic: Traffic) -> Report | None:
-    """`hybrid_ep.nn` on Hopper. It plans for even routing, whatever the `traffic` then is."""
-    topology, inner = job.topology, job.model.intermediate
-    if inner is None or job.mode != Mode():
+    """`hybrid_ep.nn` on Hopper."""
+    if (inner := job.model.intermediate) is None or job.mode != Mode():
         return None
-    even, sms = even_traffic(traffic.plan), traffic.plan.sms
-    if topology.kernels.sms == "auto":
-        sms = transfer_sms(even, topology, inner, HOPPER_SMS)
-    waves = schedule(on_sms(even, topology, sms), topology, inner, HOPPER_SMS).waves
-    found = schedule(on_sms(traffic, topology, sms), topology, inner, HOPPER_SMS, waves)
+    sms, found = as_planned(traffic, job.topology, inner)
 
     def of_pass(seconds: float, gemms: float) -> Report:
         share = round(1 - gemms / seconds, 3)
         return {"estimated_us": _us(seconds), "gemms_us": _us(gemms), "communication_share": share}
 
     forward, step = of_pass(found.forward, found.gemms), of_pass(found.step, found.step_gemms)
-    return {"sms": sms, "waves": waves, "forward": forward, "step": step}
+    return {"sms": sms, "waves": found.waves, "forward": forward, "step": step}
 
 
 def _study(
@@ -263,9 +258,8 @@ def _study(
         held_out = gain(traffic(unseen, default), traffic(unseen, fitted))
     replicas = {}
     if job.spare_experts:
-        sizes = (plan.shape.max_tokens, job.spare_experts, job.model, cluster)
-        seconds = round_trip_seconds(before, job.topology)
-        replicas["replicas"] = study_replicas(ids, *sizes, job.topology, seconds)
+        inner = job.model.intermediate
+        replicas["replicas"] = study_replicas(ids, before, job.topology, job.spare_experts, inner)
     return before, {
         "file": recording.name,
         "layer": layer,
