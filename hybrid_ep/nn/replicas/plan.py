@@ -1,4 +1,4 @@
-"""Replica experts for a caller with GEMMs of its own. docs/layer.md is the manual."""
+"""Replica experts for a caller with GEMMs of its own. docs/replicas.md is the manual."""
 
 from collections.abc import Sequence
 
