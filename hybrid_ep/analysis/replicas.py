@@ -45,7 +45,7 @@ def study_replicas(
     if inner:
         report["weight_bytes"] = moved = 3 * inner * shape.row_bytes * int(copies.max())
         spared = copy(traffic)
-        spared.expert_rows = after
+        spared.expert_rows = after.astype(np.float64)
         old, new = (as_planned(rows, topology, inner)[1].step for rows in (traffic, spared))
         new += 3 * moved / topology.links.nvlink.bandwidth
         report["estimated_step_gain"] = round(float(1 - new / old), 4)
