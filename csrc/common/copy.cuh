@@ -104,7 +104,7 @@ struct Worker {
     }
     parity ^= 1;
     __syncwarp();
-    timer.await_transfer();
+    timer.await();
   }
 
   // Starts to store bytes that have been handed to TMA. `commit` must follow.

@@ -128,61 +128,54 @@ __device__ __forceinline__ T* write(T* address, u32 bytes = sizeof(T)) {
 }
 
 // A thread is about to store a word that the peer polls, which goes one way. The rows that it
-// stands for have had their time on the link: see `start_write`.
+// stands for have had their time on the link: see `Timer`.
 __device__ __forceinline__ u64* signal(u64* word) {
   if (kModelled && model::peer_of(word) >= 0)
     model::hold_until(ptx::now_ns() + model::state().read_ns / 2);
   return real(word);
 }
 
-// Whether a warp needs a `Timer` for any of `count` addresses.
-template <class AddressAt>
-__device__ __forceinline__ bool any_peer(int count, AddressAt address_at) {
-  bool any = false;
-  ROLLED for (int first = 0; kModelled && first < count; first += kWarpSize) {
-    any |=
-        __any_sync(kAllLanes, model::peer_of(address_at(min(first + lane_id(), count - 1))) >= 0);
+// The same for a whole warp, whose next writes are signals that travel side by side.
+__device__ __forceinline__ void signal_node() {
+  if constexpr (kModelled) {
+    const u32 end = ptx::now_ns() + model::state().read_ns / 2;
+    while (__any_sync(kAllLanes, model::is_before(end))) ptx::pause();
   }
-  return any;
 }
 
-// When a warp's asynchronous copies end. All lanes call every method together, and a time of zero
-// is nothing to wait for.
-struct Timer {
-  u32 transferred = 0;
+// When a warp's asynchronous copies end. All lanes call every method together.
+class Timer {
+ public:
+  // Each lane that `has` one starts to load `bytes`, in `trips` that follow each other.
+  __device__ void start_read(bool has, const void* address, u32 bytes, u32 trips = 1) {
+    start(has, address, model::kIn, bytes, trips);
+  }
 
-  // Each lane that `has` one starts a load of `bytes`.
-  __device__ void start_read(bool has, const void* address, u32 bytes) {
+  // Each lane that `has` one starts to store `bytes`. They end once the link has taken them.
+  __device__ void start_write(bool has, const void* address, u32 bytes) {
+    start(has, address, model::kOut, bytes, 0);
+  }
+
+  __device__ void await() {
     if constexpr (kModelled) {
-      if (has && model::peer_of(address) >= 0)
-        transferred = model::end_of(address, model::kIn, bytes, model::state().read_ns) | 1;
+      while (rarely(__any_sync(kAllLanes, end && model::is_before(end)))) ptx::pause();
+      end = 0;
+    }
+  }
+
+ private:
+  __device__ void start(bool has, const void* address, model::Direction direction, u32 bytes,
+                        u32 trips) {
+    if constexpr (kModelled) {
+      if (has && model::peer_of(address) >= 0) {
+        const u32 own = model::end_of(address, direction, bytes, trips * model::state().read_ns);
+        if (!end || static_cast<int>(own - end) > 0) end = own | 1;
+      }
       __syncwarp();
     }
   }
 
-  // Waits for the loads of the lanes that `need` theirs.
-  __device__ void await_transfer(bool need = true) {
-    await_until(need ? transferred : 0);
-    if (need) transferred = 0;
-  }
-
-  // Each lane that `has` one starts to store `bytes`. Gives the time when the link has taken them.
-  static __device__ u32 start_write(bool has, const void* address, u32 bytes) {
-    u32 end = 0;
-    if constexpr (kModelled) {
-      if (has && model::peer_of(address) >= 0)
-        end = model::end_of(address, model::kOut, bytes, 0) | 1;
-      __syncwarp();
-    }
-    return end;
-  }
-
-  static __device__ void await_until(u32 end) {
-    if constexpr (kModelled) {
-      if (!rarely(__any_sync(kAllLanes, end != 0))) return;
-      while (__any_sync(kAllLanes, (end != 0) & model::is_before(end))) ptx::pause();
-    }
-  }
+  u32 end = 0;  // Zero is nothing to wait for.
 };
 
 }  // namespace hep::link

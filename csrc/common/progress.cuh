@@ -77,8 +77,12 @@ __device__ __forceinline__ u32 untagged(const Block& block, u64 word) {
 __device__ __forceinline__ u32 await_some(const Block& block, Step step, Awaited awaited,
                                           bool wants, bool needs) {
   const u64* word = at<u64>(block.comm.region, awaited.offset);
+  bool polled = false;
   const bool ok = block.wait.until<Callers::whole_warp>(step, awaited.peer, [&] {
-    if (wants) wants = untagged(block, load_signal(block, word, awaited.peer)) <= awaited.position;
+    // An acquire empties the SM's L1 cache, so after the first look it follows only a hit.
+    if (wants && (!polled || untagged(block, ptx::load_relaxed(word)) > awaited.position))
+      wants = untagged(block, load_signal(block, word, awaited.peer)) <= awaited.position;
+    polled = true;
     return !wants || !needs;
   });
   __syncwarp();
@@ -185,13 +189,14 @@ __device__ __forceinline__ void finish(const Block& block, bool ok) {
 __device__ __forceinline__ void publish_to_node(const Block& block, u32 groups, i64 offset,
                                                 u64 word) {
   ptx::fence<kNvlink>();
+  link::signal_node();
   ROLLED for (; groups; groups &= groups - 1) {
     const int group = __ffs(groups) - 1;
     const i64 their_offset = __shfl_sync(kAllLanes, offset, group);
     const u64 their_word = __shfl_sync(kAllLanes, word, group);
     ROLLED for (int local = lane_id(); local < block.comm.node_size; local += kWarpSize) {
       if (local != block.local())
-        ptx::store_relaxed(link::signal(at<u64>(block.shared.regions[local], their_offset)),
+        ptx::store_relaxed(link::write(at<u64>(block.shared.regions[local], their_offset)),
                            their_word);
     }
   }

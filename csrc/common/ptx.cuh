@@ -188,7 +188,7 @@ __device__ __forceinline__ void fence_async_global() {
 
 // ---- A thread's own vectors of 16 bytes
 
-// These take their condition along, or the compiler would work out each address anew under it.
+// These two take their condition along, or the compiler would work out each address anew under it.
 
 // Starts to load one into shared memory, past L1. Only this thread may wait for it.
 __device__ __forceinline__ void async_load_if(bool wanted, void* shared, const void* global) {
@@ -196,16 +196,6 @@ __device__ __forceinline__ void async_load_if(bool wanted, void* shared, const v
       "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
           shared_address(shared)),
       "l"(global), "r"(u32{wanted})
-      : "memory");
-}
-
-// The same for a part of one, of 4 or 8 bytes. Those can only go through L1.
-template <int bytes>
-__device__ __forceinline__ void async_load_part_if(bool wanted, void* shared, const void* global) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], %3; }" ::"r"(
-          shared_address(shared)),
-      "l"(global), "r"(u32{wanted}), "n"(bytes)
       : "memory");
 }
 

@@ -88,46 +88,62 @@ __device__ __forceinline__ Term* list_terms(const Block& block, const Worker& wo
   return terms;
 }
 
+// Under the link model, a stream of `bytes` of each term takes a trip for each round of its stages,
+// and one for what it does with the last. It is timed as a whole, so that its loop is that of an
+// ordinary build.
+__device__ __forceinline__ void time_reads(link::Timer& timer, Term* terms, int count, int bytes) {
+  ROLLED for (int first = 0; link::kModelled && first < count; first += kWarpSize) {
+    Term& term = terms[min(first + lane_id(), count - 1)];
+    const char* row = term.row;
+    timer.start_read(first + lane_id() < count, row,
+                     term.is_fp8() ? Fp8Rows::wire_bytes(bytes) : bytes,
+                     ceil_div<u32>(count * ceil_div<u32>(bytes, kStripeBytes), kStages) + 1);
+    term.row = link::real(row);
+    __syncwarp();
+  }
+}
+
 // Gives the first stripe of each term in turn, then the second of each, and so on. Each stage of
 // the share holds one, and is requested again as soon as it has been read.
 class StripeStream {
  public:
   __device__ StripeStream(const Worker& worker, Fp8Rows fp8_rows, const Term* first,
-                          const Term* last, int begin, int end, bool remote)
+                          const Term* last, int begin, int end)
       : stages(worker.at(16 * lane_id())),
         fp8_rows(fp8_rows),
         first(first),
         last(last),
         next(first),
         offset(begin + 16 * lane_id()),
-        end(end),
-        remote(remote) {
+        end(end) {
     ROLLED do request(*next);
     while (stage);
   }
 
   __device__ __forceinline__ Stripe take() {
+    return take([](const char* shared) { return Stripe::read(shared); });
+  }
+
+  // For a term that is FP8, whose stripe begins at `start` of a row.
+  __device__ __forceinline__ Stripe take_fp8(u32 start) {
+    return take([&](const char* shared) { return fp8_rows.read(shared, start); });
+  }
+
+ private:
+  template <class Read>
+  __device__ __forceinline__ Stripe take(Read read) {
     const Term term = *next;
     ptx::async_wait<kStages - 1>();
-    if (rarely(remote)) timer.await_transfer(keeps_time());
-    const Stripe stripe = Stripe::read(stages + stage);
+    const Stripe stripe = read(stages + stage);
     request(term);
     return stripe;
   }
 
- private:
-  // Under the link model, lane s does so for stage s.
-  __device__ bool keeps_time() const { return stage == lane_id() * kStripeBytes; }
-
   __device__ __forceinline__ void request(const Term& term) {
-    if (const int left = min(end - static_cast<int>(offset) + 16 * lane_id(), kStripeBytes);
-        rarely(remote))
-      timer.start_read(keeps_time() && left > 0, term.row,
-                       term.is_fp8() ? Fp8Rows::wire_bytes(left) : left);
     if (term.is_fp8())
-      fp8_rows.start_load(stages + stage, link::real(term.row), offset, end - offset);
+      fp8_rows.start_load(stages + stage, term.row, offset - 16 * lane_id(), end);
     else
-      Stripe::start_load(stages + stage, link::real(term.row) + offset, end - offset);
+      Stripe::start_load(stages + stage, term.row + offset, end - offset);
     ptx::async_commit();
     stage = stage == (kStages - 1) * kStripeBytes ? 0 : stage + kStripeBytes;
     if (++next != last) return;
@@ -140,30 +156,31 @@ class StripeStream {
   const Term *first, *last, *next;
   u32 offset;  // The lane's, in a row.
   int end, stage = 0;
-  bool remote;
-  link::Timer timer;
 };
 
-// The next stripe of the `job` whose first term is `term`. It leaves that at the job's last.
-__device__ __forceinline__ Stripe sum_stripe(StripeStream& stream, const Term*& term, int& job) {
+// The stripe from `start` on of the `job` whose first term is `term`. It leaves that at the job's
+// last.
+__device__ __forceinline__ Stripe sum_stripe(StripeStream& stream, int start, const Term*& term,
+                                             int& job) {
   StripeSum total;
   ROLLED for (;; ++term) {
     Term own = *term;
-    Stripe stripe = stream.take();
-    if (own.marks & Term::kWeighted) {
-      StripeSum sum = StripeSum::weighted(stripe, own.weight);
-      ROLLED while (!(own.marks & Term::kEndsWeighted)) {
-        own = *++term;
-        sum.add_weighted(stream.take(), own.weight);
-      }
-      stripe = sum.rounded();
-    }
     job = own.marks >> Term::kJobShift;
-    if (own.marks & Term::kWhole) return stripe;
-    if (own.is_fp8())
-      Fp8Rows::add(total, stripe);
-    else
+    if (own.is_fp8()) {
+      Fp8Rows::add(total, stream.take_fp8(start));
+    } else {
+      Stripe stripe = stream.take();
+      if (own.marks & Term::kWeighted) {
+        StripeSum sum = StripeSum::weighted(stripe, own.weight);
+        ROLLED while (!(own.marks & Term::kEndsWeighted)) {
+          own = *++term;
+          sum.add_weighted(stream.take(), own.weight);
+        }
+        stripe = sum.rounded();
+      }
+      if (own.marks & Term::kWhole) return stripe;
       total.add(stripe);
+    }
     if (own.marks & Term::kEndsJob) return total.rounded();
   }
 }
@@ -175,8 +192,8 @@ __device__ __forceinline__ void reduce(const Block& block, const Worker& worker,
   const int begin = span.begin * kItemBytes, end = span.end * kItemBytes, own = 16 * lane_id();
   const bool has = sum.out && lane_id() < count && begin < end;
   const bool casts = kBlockScaled && cast == Cast::result;
-  const u32 carried = link::Timer::start_write(
-      has, sum.out, casts ? Fp8Rows::wire_bytes(end - begin) : end - begin);
+  link::Timer timer;
+  timer.start_write(has, sum.out, casts ? Fp8Rows::wire_bytes(end - begin) : end - begin);
   sum.out = link::real(sum.out);
   const Fp8Rows fp8_rows(block.comm);
   const auto store = [&](const Stripe& stripe, int job, int offset) {
@@ -192,20 +209,20 @@ __device__ __forceinline__ void reduce(const Block& block, const Worker& worker,
       store({}, __ffs(jobs) - 1, offset);
     }
   }
-  const Term* first = reinterpret_cast<Term*>(operands_of(block, worker, 0));
+  Term* first = reinterpret_cast<Term*>(operands_of(block, worker, 0));
   const Term* last = list_terms(block, worker, sum, __ballot_sync(kAllLanes, has), kind, cast);
   if (first != last) {
-    const bool remote = link::any_peer(last - first, [&](int term) { return first[term].row; });
-    StripeStream stream(worker, fp8_rows, first, last, begin, end, remote);
+    time_reads(timer, first, last - first, end - begin);
+    StripeStream stream(worker, fp8_rows, first, last, begin, end);
     ROLLED for (int offset = begin; offset < end; offset += kStripeBytes) {
       ROLLED for (const Term* term = first; term != last; ++term) {
         int job;
-        const Stripe stripe = sum_stripe(stream, term, job);
+        const Stripe stripe = sum_stripe(stream, offset, term, job);
         store(stripe, job, offset);
       }
     }
   }
-  link::Timer::await_until(carried);
+  timer.await();
   __syncwarp();
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/progress.cuh"
+#include "notify/layout.cuh"
 #include "notify/route.cuh"
 
 namespace hep {
@@ -15,9 +16,11 @@ __device__ __forceinline__ WarpRole hand_down(WarpRole warp_map, Role lower, Rol
   return lane_id() < first ? warp_map.with(lower, group) : warp_map.with(upper, first);
 }
 
-// A cast keeps a staging warp busy for longer than its copies do. On one node nothing hides that.
+// A cast keeps a staging warp busy for longer than its copies do, and leaves less to receive.
+// Across nodes the rails hide some of that.
 __device__ __forceinline__ WarpRole balance_dispatch(const Block& block, WarpRole warp_map) {
-  return hand_down(warp_map, Role::stage, Role::receive, block.args.fp8 & kCast ? 2 : 0);
+  const int warps = (!kBlockScaled ? 2 : is_nvfp4(block.args) ? 6 : 4) >> Transport::kPresent;
+  return hand_down(warp_map, Role::stage, Role::receive, block.args.fp8 & kCast ? warps : 0);
 }
 
 // The rows that a rank's sums read and write in this channel, going by a sample of its entries.

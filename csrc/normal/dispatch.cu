@@ -33,8 +33,7 @@ __device__ __forceinline__ bool credit_sources(const Block& block, WarpRole warp
 }
 
 __device__ __forceinline__ void move_rows(const Block& block) {
-  WarpRole warp_map = read_warp_map(block);
-  if constexpr (!Transport::kPresent) warp_map = balance_dispatch(block, warp_map);
+  const WarpRole warp_map = balance_dispatch(block, read_warp_map(block));
   const WarpRole warp = own_role(warp_map);
   const Role role = warp.role();
   const int warps = group_size(warp_map, warp);

@@ -46,8 +46,12 @@ class WireFormat:
 
     @classmethod
     def of_fp8_sums(cls, shape: Shape) -> Self:
-        """Their scales follow their codes in the row, so that a ring needs no metadata."""
-        return cls(round_up(shape.hidden, 8) + round_up(block_count(shape, "mxfp8"), 4), 1)
+        """Their scales follow their codes, from a whole vector on, so a ring needs no metadata.
+
+        The narrowest rows have both in one vector, or they would outgrow their uncast form.
+        """
+        codes = 8 if shape.hidden <= 8 else round_up(shape.hidden, _VECTOR_BYTES)
+        return cls(codes + block_count(shape, "mxfp8"), 1)
 
     @classmethod
     def widest(cls, shape: Shape) -> Self:

@@ -61,7 +61,7 @@ void bulk_wait_written();
 
 // ---- A thread's own loads of 16 bytes
 
-void async_load(void* shared, const void* global, u32 bytes);
+void async_load(void* shared, const void* global);
 void async_commit();
 void async_wait(u32 pending);
 

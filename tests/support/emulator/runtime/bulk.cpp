@@ -31,13 +31,11 @@ void advance_if_complete(Barrier& barrier) {
   barrier.arrived = false;
 }
 
-void check_copy(const void* shared, const void* global, u32 bytes, const char* user,
-                u32 unit = 16) {
-  if (bytes == 0 || bytes % unit)
-    die("%s of %u bytes: not a positive multiple of %u", user, bytes, unit);
-  if (reinterpret_cast<uintptr_t>(global) % unit)
-    die("%s: the global address %p is not a multiple of %u", user, global, unit);
-  shared_offset(shared, bytes, unit, user);
+void check_copy(const void* shared, const void* global, u32 bytes, const char* user) {
+  if (bytes == 0 || bytes % 16) die("%s of %u bytes: not a positive multiple of 16", user, bytes);
+  if (reinterpret_cast<uintptr_t>(global) % 16)
+    die("%s: the global address %p is not a multiple of 16", user, global);
+  shared_offset(shared, bytes, 16, user);
   // A wild address faults here, where the stack shows who made it, not when the copy lands.
   const auto* ends = static_cast<const volatile char*>(global);
   (void)ends[0], (void)ends[bytes - 1];
@@ -122,10 +120,10 @@ void bulk_wait_written() {
   progress();
 }
 
-void async_load(void* shared, const void* global, u32 bytes) {
-  check_copy(shared, global, bytes, "async_load", /*unit=*/bytes);
-  memset(shared, kPoison, bytes);
-  self().loads.push_back({{shared, global, bytes}, self().closed_groups});
+void async_load(void* shared, const void* global) {
+  check_copy(shared, global, 16, "async_load");
+  memset(shared, kPoison, 16);
+  self().loads.push_back({{shared, global, 16}, self().closed_groups});
 }
 
 void async_commit() { ++self().closed_groups; }

@@ -96,12 +96,7 @@ inline void fence_async_global() {}
 using emulator::async_commit;
 
 inline void async_load_if(bool wanted, void* shared, const void* global) {
-  if (wanted) emulator::async_load(shared, global, 16);
-}
-
-template <int bytes>
-inline void async_load_part_if(bool wanted, void* shared, const void* global) {
-  if (wanted) emulator::async_load(shared, global, bytes);
+  if (wanted) emulator::async_load(shared, global);
 }
 
 template <int pending>
