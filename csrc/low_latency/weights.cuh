@@ -12,6 +12,9 @@ namespace hep {
 // reader waits for no fence, and needs no acquire.
 __device__ __forceinline__ u32 weight_tag(const Block& block) { return block.epoch() << 1 | 1; }
 
+// A NaN with no tag, which stands in for a weight that will never come.
+constexpr u64 kNoWeight = 0x7fc00000;
+
 __device__ __forceinline__ int weight_bytes(const DevComm& comm, int tokens) {
   return round_up(8 * tokens * comm.top_k, 16);
 }
@@ -101,8 +104,9 @@ __device__ __forceinline__ bool send_weights(const Block& block, bool pushes) {
 }
 
 // Waits for a token's weights, and puts them in place of the slots that its list has for them. A
-// source with another handle may send only its flag, and one in another call only its notify. Those
-// end the wait too: the call is then skipped, whatever its weights were.
+// source with another handle may send only its flag, one in another call only its notify, and one
+// in another workspace only its stall. Those end the wait too: the call is then skipped, whatever
+// its weights were.
 __device__ __forceinline__ bool weigh_list(const Block& block, Operand* list, int count, int source,
                                            int index) {
   const DevComm& comm = block.comm;
@@ -119,13 +123,18 @@ __device__ __forceinline__ bool weigh_list(const Block& block, Operand* list, in
   ROLLED for (int base = 0; ok && base < count; base += kWarpSize) {
     Operand& operand = list[min(base + lane_id(), count - 1)];
     const u64* word = weights_of(block, source, index) + operand.weight;
-    u64 tagged = 0;
+    u64 tagged = 0, began = 0;
+    u32 polls = 0;
     bool sent = false;
     ok = block.wait.until<Callers::whole_warp>(Step::notify, source, [&] {
       if (trusts_tags || sent) tagged = ptx::load_relaxed(word);
-      if (sent || tagged >> 32 == weight_tag(block)) return true;
+      if (__all_sync(kAllLanes, sent || tagged >> 32 == weight_tag(block))) return true;
       sent = has_sent();
-      return false;
+      if (!rarely(++polls % kPollsPerLook == 0)) return false;
+      if (began == 0) began = ptx::now_ns();
+      tagged = kNoWeight;
+      return __all_sync(kAllLanes, ptx::now_ns() - began > kPatienceNs) &&
+             has_stalled_elsewhere(block, source);
     });
     __syncwarp();
     operand.weight = tagged;

@@ -32,7 +32,6 @@ enum class Until { deadline, stall, mismatch };
 // A thread waits for a flag that `rank` sets in this call, or set `calls_ago`. False if it gave up.
 __device__ __forceinline__ bool await_flag(const Block& block, i64 offset, int rank, Until until,
                                            bool timed, int calls_ago = 0) {
-  constexpr u32 kPollsPerLook = 64;
   if (is_masked(block.comm, rank)) return true;
   u64 began = timed ? ptx::now_ns() : 0;
   bool set = false;

@@ -10,6 +10,7 @@
 namespace hep {
 
 constexpr u64 kPatienceNs = 50'000'000;
+constexpr u32 kPollsPerLook = 64;
 
 // Tells the host that a call was skipped, with each rank's `header_from(rank)`, unless it has yet
 // to take an earlier fault. One block calls it, whole.
@@ -40,6 +41,7 @@ struct Stall {
   }
 
   __device__ u64 calls() const { return word >> 40; }
+  __device__ bool is_of(const Block& block) const { return word == of(block, calls()).word; }
   __device__ bool refused() const { return word & 1; }
   __device__ bool in_call_of(Stall other) const { return word && word >> 24 == other.word >> 24; }
 };
@@ -61,14 +63,18 @@ __device__ __forceinline__ Epochs* epochs_of(const DevComm& comm, int workspace)
   return comm.epochs + (workspace - comm.workspace) * comm.most_channels;
 }
 
+// What this rank says if it stalls in this call. A whole warp asks, with a lane for each workspace.
+__device__ __forceinline__ Stall stall_here(const Block& block) {
+  const DevComm& comm = block.comm;
+  const bool other = lane_id() < comm.workspaces && lane_id() != comm.workspace;
+  const u32 calls = other ? epochs_of(comm, lane_id())->latest : 0;
+  return Stall::of(block, block.epoch() + __reduce_add_sync(kAllLanes, calls));
+}
+
 // Tells every rank. The first block calls it, whole.
 __device__ __forceinline__ void announce_stall(const Block& block) {
   const DevComm& comm = block.comm;
-  u64 calls = block.epoch();
-  ROLLED for (int workspace = 0; workspace < comm.workspaces; ++workspace) {
-    if (workspace != comm.workspace) calls += epochs_of(comm, workspace)->latest;
-  }
-  const u64 word = Stall::of(block, calls).word;
+  const u64 word = stall_here(block).word;
   const i64 offset = own_stall_offset(block);
   ROLLED for (int base = own_warp() * kWarpSize; base < comm.ranks; base += kThreads) {
     const int rank = base + lane_id();
@@ -93,12 +99,24 @@ __device__ __forceinline__ int find_stall(const Block& block, int rank, Stall ow
   return place;
 }
 
+// Whether `rank` has stalled in this call, but in another workspace. It then sends nothing here.
+// The first block may have abandoned the call already, which changes the count but not its word.
+// A whole warp asks, with a lane for each place.
+__device__ __forceinline__ bool has_stalled_elsewhere(const Block& block, int rank) {
+  const DevComm& comm = block.comm;
+  const Stall said = stall_at(block, own_stall_offset(block)), counted = stall_here(block);
+  const int place = min(lane_id(), 2 * comm.workspaces - 1);
+  const Stall other = stall_at(block, stall_offset(comm, rank, place));
+  return __any_sync(kAllLanes, place / 2 != comm.workspace &&
+                                   other.in_call_of(said.is_of(block) ? said : counted));
+}
+
 // The other workspaces in which ranks have stalled in this call, as bits. None until all ranks
 // have.
 __device__ __forceinline__ u32 rival_workspaces(const Block& block) {
   const DevComm& comm = block.comm;
   const Stall own = stall_at(block, own_stall_offset(block));
-  if (own.word != Stall::of(block, own.calls()).word) return 0;
+  if (!own.is_of(block)) return 0;
   u32 workspaces = 0;
   ROLLED for (int rank = 0; rank < comm.ranks; ++rank) {
     if (is_masked(comm, rank)) continue;

@@ -1,6 +1,7 @@
 """What follows from how the kernels trade notifies."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -27,6 +28,26 @@ def test_a_call_that_goes_to_another_workspace(world, usual, odd):
     rig.round_trips(modes=("grouped", "grouped-decode"))
     trip = Trip(rig, 2, low_latency=True)
     trip.check_dispatch(trip.dispatch(start=True).wait())
+    rig.ep.check()
+
+
+@kernels
+def test_a_combine_that_awaits_weights_from_another_workspace(world):
+    """With 8 of few experts, a token has several rows on a rank, whose sum needs its weights."""
+    rig = Rig(world, dtype=torch.float32, top_k=8, num_experts=4 * world.size, hidden=36)
+    trip, culprit = Trip(rig, 1, 5, low_latency=True), world.size - 1
+    got = trip.dispatch()
+    weighted = torch.no_grad()(partial(trip.combine, got, topk_weights=trip.weights))
+    odd_calls = [Trip(rig, 2).dispatch, lambda: trip.combine(got, start=True).wait()]
+    if world.bed.nodes == 1:  # Across nodes it would wait for weights too.
+        odd_calls.append(lambda: weighted(start=True).wait())
+    for odd in odd_calls:
+        rig.delay(culprit, seconds=0.1)
+        with pytest.raises(PeerError, match="made another call") as caught:
+            odd() if world.rank == culprit else weighted()
+            rig.ep.check()
+        assert caught.value.ranks == [culprit]
+        trip.check_combine(weighted(), weighted=True)
     rig.ep.check()
 
 
