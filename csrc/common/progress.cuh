@@ -77,14 +77,13 @@ __device__ __forceinline__ u32 untagged(const Block& block, u64 word) {
 __device__ __forceinline__ u32 await_some(const Block& block, Step step, Awaited awaited,
                                           bool wants, bool needs) {
   const u64* word = at<u64>(block.comm.region, awaited.offset);
-  bool polled = false;
-  const bool ok = block.wait.until<Callers::whole_warp>(step, awaited.peer, [&] {
-    // An acquire empties the SM's L1 cache, so after the first look it follows only a hit.
-    if (wants && (!polled || untagged(block, ptx::load_relaxed(word)) > awaited.position))
-      wants = untagged(block, load_signal(block, word, awaited.peer)) <= awaited.position;
-    polled = true;
-    return !wants || !needs;
-  });
+  const auto lacks = [&](u64 seen) { return untagged(block, seen) <= awaited.position; };
+  if (wants) wants = lacks(load_signal(block, word, awaited.peer));
+  // Each acquire empties the SM's L1 cache, so a wait polls without, and then acquires again.
+  const bool waits = __any_sync(kAllLanes, wants && needs);
+  const bool ok = block.wait.until<Callers::whole_warp>(
+      step, awaited.peer, [&] { return !wants || !needs || !lacks(ptx::load_relaxed(word)); });
+  if (wants && waits) wants = lacks(load_signal(block, word, awaited.peer)) && !needs;
   __syncwarp();
   ptx::fence_async_global();
   return ok ? __ballot_sync(kAllLanes, !wants) : 0;

@@ -87,26 +87,25 @@ class Program:
             unfenced = sorted(map(str, self.reached(start, fences.__contains__) & ends))
             assert not unfenced, f"nothing orders {start} before {unfenced[0]}"
 
-    def alternative(self, instruction):
-        """What runs in place of `instruction`, up to the next branch, if its own goes otherwise."""
-        branch, taken = self._branch_to(instruction)
+    def branches_to(self, instruction):
+        """Each branch that leads straight to `instruction`, with its first step there."""
+        for earlier in self.before[instruction]:
+            if earlier.opcode.startswith("bra") and earlier.guard:
+                yield earlier, instruction
+            else:
+                yield from self.branches_to(earlier)
+
+    def alternative(self, branch, taken):
+        """What runs up to the next branch, if `branch` goes the other way."""
         (other,) = (target for target in self.after[branch] if target is not taken)
         found = [other]
         while len(self.after[found[-1]]) == 1:
             found.append(self.after[found[-1]][0])
         return found
 
-    def _branch_to(self, instruction):
-        """The branch that leads straight to `instruction`, and its first step there."""
-        branch = instruction
-        while not (branch.opcode.startswith("bra") and branch.guard):
-            instruction, (branch,) = branch, self.before[branch]
-        return branch, instruction
-
-    def needs_equality(self, instruction):
-        """Whether the branch that leads straight to `instruction` does so when two values match."""
-        branch, instruction = self._branch_to(instruction)
-        jumped = instruction is self.after[branch][0]
+    def needs_equality(self, branch, taken):
+        """Whether `branch` goes that way when two values match."""
+        jumped = taken is self.after[branch][0]
         predicate = branch.guard.lstrip("@!")
         earlier = reversed(self.instructions[: self.instructions.index(branch)])
         test = next(other for other in earlier if other.operands[:1] == [predicate])
@@ -199,10 +198,11 @@ def check_bypass_stays_on_the_gpu(program, family):
     choosers = ("load_signal", "set_flag")
     wide = matching(r"\w+\.\w+\.sys", inside=choosers)
     narrow = program.find(matching(r"\w+\.\w+\.gpu", inside=choosers))
-    chosen = [signal for signal in narrow if any(map(wide, program.alternative(signal)))]
+    ways = [(signal, way) for signal in narrow for way in program.branches_to(signal)]
+    chosen = [(signal, way) for signal, way in ways if any(map(wide, program.alternative(*way)))]
     assert chosen
-    for signal in chosen:
-        assert program.needs_equality(signal), f"{signal} serves other ranks"
+    for signal, way in chosen:
+        assert program.needs_equality(*way), f"{signal} serves other ranks"
 
 
 def check_the_link_model_costs_nothing(program, family):
