@@ -10,7 +10,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from hybrid_ep.nn import kernels
 from hybrid_ep.nn.gate import Gate
 from hybrid_ep.nn.gemms import BLOCK_ROWS
-from hybrid_ep.nn.plain import experts_at
 from hybrid_ep.nn.stack import Stack
 from hybrid_ep.plan.waves import MOST_WAVES
 from hybrid_ep.runtime.tensors import as_plain
@@ -37,6 +36,8 @@ TILES = {
 _SLICE = 64
 """Columns that backward's epilogue stores at a time. Shared memory has room for no more."""
 _WARPS = 8
+_FEWEST_LEVELS = 5
+"""Of the search for a tile's expert, so that one build serves up to 32."""
 _TMA_BYTES = 16
 
 
@@ -45,8 +46,9 @@ class TritonGemms:
 
     def __init__(self, offsets: Tensor, rows: int, gate: Gate, sms: int) -> None:
         self._offsets, self._gate, self._sms = offsets, gate, sms
-        self._idle = not rows or len(offsets) == 1
-        self._blocks = (experts_at(offsets, rows, BLOCK_ROWS), offsets[-1:], rows)
+        experts = offsets.shape[0] - 1
+        self._idle = not rows or not experts
+        self._blocks = (offsets, experts, rows, max(_FEWEST_LEVELS, (experts - 1).bit_length()))
         limit = None if gate.limit is None else float(gate.limit)
         self._activation = (float(gate.alpha), limit, float(gate.shift))
 

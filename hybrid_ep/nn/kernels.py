@@ -4,8 +4,9 @@ Each is persistent: a program takes every `num_programs`th tile. A tile's sum is
 program, from the first term to the last, so the bits depend on neither the SMs nor the timing.
 Matrices move by TMA, which reads zeros and writes nothing beyond a descriptor's edges.
 
-Experts start at multiples of `M` rows, so a block of `M` rows has one expert, `owners[block]`.
-`end` points to the last offset. It says how many blocks are in use, which the host never learns.
+Experts start at multiples of `M` rows, so a block of `M` rows has one expert. The last of the
+`offsets` says how many blocks are in use, which the host need never learn. There are at most
+`2**LEVELS` `experts`.
 
 `slots` describes the matrices of replica experts, which are numbered after this rank's own. It is
 None where there are none, and the kernel is then compiled without them.
@@ -19,6 +20,7 @@ import triton.language as tl
 
 BAND = tl.constexpr(8)
 """Blocks of rows whose tiles run together, so that they share the matrix's columns in L2."""
+_AHEAD = tl.constexpr(4)
 
 
 @triton.jit
@@ -31,8 +33,18 @@ def _place(tile, blocks, columns):
 
 
 @triton.jit
-def _blocks_in_use(end, rows, M: tl.constexpr):
-    return tl.minimum(tl.load(end), rows) // M
+def _blocks_in_use(offsets, experts, rows, M: tl.constexpr):
+    return tl.minimum(tl.load(offsets + experts), rows) // M
+
+
+@triton.jit
+def _expert_of(row, offsets, experts, LEVELS: tl.constexpr):
+    """The last that starts at or before `row`, by bisection."""
+    expert = row * 0
+    for level in tl.static_range(LEVELS - 1, -1, -1):
+        later = tl.minimum(expert + (1 << level), experts)
+        expert = tl.where(tl.load(offsets + later) <= row, later, expert)
+    return expert
 
 
 @triton.jit
@@ -83,6 +95,13 @@ def _bias(bias, columns, WIDTH: tl.constexpr, STEP: tl.constexpr):
 
 
 @triton.jit
+def _sigmoid(x, ALPHA: tl.constexpr):
+    """Of `ALPHA * x`. Triton's own takes twice the instructions, for the sake of subnormals."""
+    root = tl.rsqrt(1 + tl.exp2(x * (-1.4426950408889634 * ALPHA)))
+    return root * root
+
+
+@triton.jit
 def _clamped(gate, up, LIMIT: tl.constexpr, SHIFT: tl.constexpr):
     """In float32. NaN passes through, as in torch."""
     gate, up = gate.to(tl.float32), up.to(tl.float32)
@@ -94,7 +113,7 @@ def _clamped(gate, up, LIMIT: tl.constexpr, SHIFT: tl.constexpr):
     return gate, up
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["end"])
+@triton.jit(do_not_specialize=["experts", "rows"], do_not_specialize_on_alignment=["offsets"])
 def gate_up(
     x,
     matrices,
@@ -104,9 +123,10 @@ def gate_up(
     hidden,
     gates,
     ups,
-    owners,
-    end,
+    offsets,
+    experts,
     rows,
+    LEVELS: tl.constexpr,
     H: tl.constexpr,
     INNER: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -117,10 +137,11 @@ def gate_up(
     """The first GEMM. Writes `hidden`, and for backward `gates` and `ups`, unless they are None."""
     M: tl.constexpr = hidden.block_shape[0]
     N: tl.constexpr = hidden.block_shape[1]
-    blocks, columns = _blocks_in_use(end, rows, M), tl.cdiv(INNER, N)
+    blocks, columns = _blocks_in_use(offsets, experts, rows, M), tl.cdiv(INNER, N)
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         block, across = _place(tile, blocks, columns)
-        row, column, expert = block * M, across * N, tl.load(owners + block)
+        row, column = block * M, across * N
+        expert = _expert_of(row, offsets, experts, LEVELS)
         both = _multiply(x, matrices, slots, row, expert, 2 * column, H, LAYOUT)
         if LAYOUT == "2nk":
             gate, up = _halves(both)
@@ -131,17 +152,15 @@ def gate_up(
             STEP: tl.constexpr = 1 if LAYOUT == "2nk" else 2
             gate += _bias(own, at, INNER, STEP)
             up += _bias(own + (INNER if LAYOUT == "2nk" else 1), at, INNER, STEP)
-        # Rounded even if not kept, so that inference and training give the same bits.
-        gate, up = gate.to(hidden.dtype), up.to(hidden.dtype)
         if gates is not None:
-            gates.store([row, column], gate)
-            ups.store([row, column], up)
+            gates.store([row, column], gate.to(hidden.dtype))
+            ups.store([row, column], up.to(hidden.dtype))
         g, u = _clamped(gate, up, LIMIT, SHIFT)
         weight = tl.load(weights + row + tl.arange(0, M))[:, None]
-        hidden.store([row, column], (g * tl.sigmoid(ALPHA * g) * u * weight).to(hidden.dtype))
+        hidden.store([row, column], (g * _sigmoid(g, ALPHA) * u * weight).to(hidden.dtype))
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["end"])
+@triton.jit(do_not_specialize=["experts", "rows"], do_not_specialize_on_alignment=["offsets"])
 def project(
     x,
     matrices,
@@ -149,9 +168,10 @@ def project(
     bias,
     weights,
     out,
-    owners,
-    end,
+    offsets,
+    experts,
     rows,
+    LEVELS: tl.constexpr,
     DEPTH: tl.constexpr,
     WIDTH: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -159,15 +179,29 @@ def project(
     """The second GEMM, and in backward the one that gives the rows' gradient."""
     M: tl.constexpr = out.block_shape[0]
     N: tl.constexpr = 2 * out.block_shape[1]
-    blocks, columns = _blocks_in_use(end, rows, M), tl.cdiv(WIDTH, N)
+    blocks, columns = _blocks_in_use(offsets, experts, rows, M), tl.cdiv(WIDTH, N)
     for tile in tl.range(tl.program_id(0), blocks * columns, tl.num_programs(0), flatten=True):
         block, across = _place(tile, blocks, columns)
-        row, column, expert = block * M, across * N, tl.load(owners + block)
+        row, column = block * M, across * N
+        expert = _expert_of(row, offsets, experts, LEVELS)
         y = _multiply(x, matrices, slots, row, expert, column, DEPTH, LAYOUT)
         if bias is not None:
             weight = tl.load(weights + row + tl.arange(0, M))[:, None]
             y += weight * _bias(bias + expert * WIDTH, column + tl.arange(0, N), WIDTH, 1)
         _store_halves(out, (row,), column, y)
+
+
+@triton.jit
+def _slice(tile, first, WIDTH: tl.constexpr):
+    """`WIDTH` of its columns, from a multiple of that which is known only at run time."""
+    if tile.shape[1] > WIDTH:
+        left, right = _halves(tile)
+        HALF: tl.constexpr = left.shape[1]
+        later = _slice(right, first - HALF, WIDTH)
+        chosen = tl.where(first < HALF, _slice(left, first, WIDTH), later)
+    else:
+        chosen = tile
+    return chosen
 
 
 @triton.jit
@@ -181,40 +215,31 @@ def _differentiate(
     LIMIT: tl.constexpr,
     SHIFT: tl.constexpr,
 ):
-    """Takes a tile back through the activation. Returns its part of each weight's gradient.
-
-    It works on slices as narrow as the descriptors' blocks: a whole tile's values would spill.
-    """
+    """Takes a slice back through the activation. Returns its part of each weight's gradient."""
     gates, ups, hidden, grad_gates, grad_ups = tensors
-    if grad.shape[1] > hidden.block_shape[1]:
-        left, right = _halves(grad)
-        part = _differentiate(left, weight, tensors, row, column, ALPHA, LIMIT, SHIFT)
-        column += left.shape[1]
-        part += _differentiate(right, weight, tensors, row, column, ALPHA, LIMIT, SHIFT)
+    gate, up = gates.load([row, column]), ups.load([row, column])
+    g, u = _clamped(gate, up, LIMIT, SHIFT)
+    sigmoid = _sigmoid(g, ALPHA)
+    activation = g * sigmoid * u
+    part = tl.sum(grad * activation, 1)
+    # Tied to `grad`, or Triton would work out the activation twice, in two layouts.
+    weighted = tl.where(grad != grad, grad, activation * weight)
+    hidden.store([row, column], weighted.to(hidden.dtype))
+    grad *= weight * sigmoid
+    grad_gate, grad_up = grad * u * (1 + ALPHA * g * (1 - sigmoid)), grad * g
+    if LIMIT is not None:
+        grad_gate = tl.where(gate.to(tl.float32) > LIMIT, 0.0, grad_gate)
+        grad_up = tl.where(tl.abs(up.to(tl.float32)) > LIMIT, 0.0, grad_up)
+    grad_gate, grad_up = grad_gate.to(hidden.dtype), grad_up.to(hidden.dtype)
+    if grad_ups is None:
+        grad_gates.store([row, 2 * column], tl.interleave(grad_gate, grad_up))
     else:
-        gate, up = gates.load([row, column]), ups.load([row, column])
-        g, u = _clamped(gate, up, LIMIT, SHIFT)
-        sigmoid = tl.sigmoid(ALPHA * g)
-        activation = g * sigmoid * u
-        part = tl.sum(grad * activation, 1)
-        # Tied to `grad`, or Triton would work out the activation twice, in two layouts.
-        weighted = tl.where(grad != grad, grad, activation * weight)
-        hidden.store([row, column], weighted.to(hidden.dtype))
-        grad *= weight * sigmoid
-        grad_gate, grad_up = grad * u * (1 + ALPHA * g * (1 - sigmoid)), grad * g
-        if LIMIT is not None:
-            grad_gate = tl.where(gate.to(tl.float32) > LIMIT, 0.0, grad_gate)
-            grad_up = tl.where(tl.abs(up.to(tl.float32)) > LIMIT, 0.0, grad_up)
-        grad_gate, grad_up = grad_gate.to(hidden.dtype), grad_up.to(hidden.dtype)
-        if grad_ups is None:
-            grad_gates.store([row, 2 * column], tl.interleave(grad_gate, grad_up))
-        else:
-            grad_gates.store([row, column], grad_gate)
-            grad_ups.store([row, column], grad_up)
+        grad_gates.store([row, column], grad_gate)
+        grad_ups.store([row, column], grad_up)
     return part
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["end"])
+@triton.jit(do_not_specialize=["experts", "rows"], do_not_specialize_on_alignment=["offsets"])
 def gate_up_grad(
     grad_y,
     matrices,
@@ -226,9 +251,10 @@ def gate_up_grad(
     grad_gates,
     grad_ups,
     parts,
-    owners,
-    end,
+    offsets,
+    experts,
     rows,
+    LEVELS: tl.constexpr,
     H: tl.constexpr,
     INNER: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -243,15 +269,21 @@ def gate_up_grad(
     """
     M: tl.constexpr = grad_y.block_shape[0]
     N: tl.constexpr = matrices.block_type.numel // grad_y.block_shape[1]
-    blocks, columns = _blocks_in_use(end, rows, M), tl.cdiv(INNER, N)
+    SLICE: tl.constexpr = hidden.block_shape[1]
+    blocks, columns = _blocks_in_use(offsets, experts, rows, M), tl.cdiv(INNER, N)
     tensors = (gates, ups, hidden, grad_gates, grad_ups)
     for tile in range(tl.program_id(0), blocks * columns, tl.num_programs(0)):
         block, across = _place(tile, blocks, columns)
-        row, column, expert = block * M, across * N, tl.load(owners + block)
+        row, column = block * M, across * N
+        expert = _expert_of(row, offsets, experts, LEVELS)
         grad = _multiply(grad_y, matrices, slots, row, expert, column, H, LAYOUT)
         at = row + tl.arange(0, M)
         weight = tl.load(weights + at)[:, None]
-        part = _differentiate(grad, weight, tensors, row, column, ALPHA, LIMIT, SHIFT)
+        # A whole tile's values would spill. In a loop, Triton loads for later slices ahead of time.
+        part = tl.zeros((M,), tl.float32)
+        for first in tl.range(0, N, SLICE, num_stages=_AHEAD):
+            some = _slice(grad, first, SLICE)
+            part += _differentiate(some, weight, tensors, row, column + first, ALPHA, LIMIT, SHIFT)
         tl.store(parts + at.to(tl.int64) * columns + across, part)
 
 

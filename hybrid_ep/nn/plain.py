@@ -105,13 +105,9 @@ class PlainGemms:
 
     @cached_property
     def _expert_of_row(self) -> Tensor:
-        return experts_at(self._offsets, self._rows, 1)
-
-
-def experts_at(offsets: Tensor, rows: int, step: int) -> Tensor:
-    """The expert of every `step`th row. Past the last expert's rows, it is their number."""
-    starts = torch.arange(0, rows, step, dtype=torch.int32, device=offsets.device)
-    return torch.searchsorted(offsets[1:], starts, right=True, out_int32=True)
+        """Past the last expert's rows, it is their number."""
+        rows = torch.arange(self._rows, dtype=torch.int32, device=self._offsets.device)
+        return torch.searchsorted(self._offsets[1:], rows, right=True, out_int32=True)
 
 
 def has_grouped_kernel(x: Tensor, shape: tuple[int, ...]) -> bool:
