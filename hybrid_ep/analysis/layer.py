@@ -1,11 +1,12 @@
 """Plans the expert layer: its waves, what runs beside what, and the SMs of its transfers."""
 
+import math
 from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hybrid_ep.analysis.demand import Demand
-from hybrid_ep.analysis.estimate import estimate
+from hybrid_ep.analysis.estimate import SM_RATES, estimate
 from hybrid_ep.analysis.traffic import Call, Mode, Traffic
 from hybrid_ep.plan import Placement, Plan
 from hybrid_ep.plan.planner import make_plan
@@ -19,7 +20,7 @@ _FLOPS = 4.9e12
 _MEMORY_BYTES = 21e9
 _TILE_ROWS, _TILE_COLUMNS = 128, 256
 _LAUNCH_SECONDS = 8e-6
-_HOST_SECONDS = 300e-6
+_HOST_SECONDS = 600e-6
 """What the host takes to launch one wave's dispatch and GEMMs."""
 _WORTHWHILE = 0.98
 """More waves or more SMs must bring the time below this part of what it is without them."""
@@ -29,6 +30,7 @@ _TRANSFER_SMS = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 @dataclass(frozen=True)
 class Schedule:
     """`beside` counts the matrices, `down` first, whose gradients run beside backward's combines.
+    If a rank lends or borrows more than `loans` experts, both should, beside the replicas' return.
 
     Times are in seconds. A `step` is forward and backward. `gemms` is forward's two GEMMs alone, on
     all the SMs, and `step_gemms` all six.
@@ -36,6 +38,7 @@ class Schedule:
 
     waves: int
     beside: int
+    loans: float
     forward: float
     step: float
     gemms: float
@@ -99,8 +102,11 @@ def on_sms(traffic: Traffic, topology: Topology, sms: int) -> Traffic:
 
 
 class _Transfer(NamedTuple):
+    """`memory` is its time on the rank's share of memory, which GEMMs beside it lose."""
+
     latency: float
     busy: float
+    memory: float
 
     def of(self, share: float) -> float:
         return self.latency + share * self.busy
@@ -119,9 +125,12 @@ class _Rank:
 
         def transfer(call: Call) -> _Transfer:
             time, moved = estimate(traffic, call, topology), sum(traffic.work(call)).max()  # type: ignore[union-attr]
-            return _Transfer(time.latency, max(*time.busy.values(), moved / (_MEMORY_BYTES * sms)))
+            memory = float(moved) / (_MEMORY_BYTES * sms)
+            return _Transfer(time.latency, max(*time.busy.values(), memory), memory)
 
         self._dispatch, self._combine = transfer("dispatch"), transfer("combine")
+        rate = min(topology.links.nvlink.bandwidth, plan.sms * SM_RATES["combine"])
+        self._loan = 3 * inner * plan.shape.row_bytes / rate
 
     def schedule(self, waves: int) -> Schedule:
         shares, hidden, inner = wave_shares(waves), self._hidden, self._inner
@@ -135,15 +144,18 @@ class _Rank:
         gemms = sum(self._gemm(1, *sizes, self._sms) for sizes in forward)
         rest = sum(self._gemm(1, *sizes, self._sms) for sizes in backward)
         rest += self._gradients(1, 0, 0, 0)
-        return Schedule(waves, ends.index(min(ends)), first, first + min(ends), gemms, gemms + rest)
+        end = min(ends)
+        loans = (ends[2] - end) / self._loan if self._overlaps else math.inf
+        return Schedule(waves, ends.index(end), loans, first, first + end, gemms, gemms + rest)
 
     def _pass(self, shares: list[float], gemms: list[tuple[int, int]]) -> tuple[float, float]:
         """When its last GEMM ends, and when its last combine does."""
         sms = self._sms if len(shares) == 1 else self._left
-        moved, computed = 0.0, [0.0]
+        moved, computed, around = 0.0, [0.0], [0, *shares, 0]
         for wave, share in enumerate(shares):
             moved = max(moved, wave * _HOST_SECONDS) + self._dispatch.of(share)
             work = sum(self._gemm(share, *sizes, sms) for sizes in gemms)
+            work += around[wave] * self._combine.memory + around[wave + 2] * self._dispatch.memory
             computed.append(max(computed[-1], moved) + work)
         for share, ready in zip(shares, computed[1:], strict=True):
             moved = max(moved, ready) + self._combine.of(share)
@@ -152,6 +164,7 @@ class _Rank:
     def _gradients(self, waves: int, beside: int, computed: float, returned: float) -> float:
         """When those of both matrices are done, and the rows' has `returned` too."""
         rows = self._rows + waves * self._experts * _TILE_ROWS / 2
+        computed += bool(beside) * wave_shares(waves)[-1] * self._combine.memory
         for number, width in enumerate((self._inner, 2 * self._inner)):
             start, sms = (computed, self._left) if number < beside else (returned, self._sms)
             values = self._hidden * width

@@ -66,7 +66,7 @@ def test_what_waves_do_not_take(world):
 @pytest.mark.only(when=lambda bed: bed.has_kernels)
 def test_a_rank_with_wrong_matrices_refuses_as_many_waves_as_the_planner_gives_its_peers(world):
     def schedule(traffic, topology, inner, sms, waves):
-        return Schedule(3 if inner == problem.inner else 1, 1, 0, 0, 0, 0)
+        return Schedule(3 if inner == problem.inner else 1, 1, 0, 0, 0, 0, 0)
 
     problem = Problem(world.shared(), tokens=[30, 8])
     with (
