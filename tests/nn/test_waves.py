@@ -1,5 +1,6 @@
 """The layer in waves. `--rounds` sets the length of its soak."""
 
+import math
 import random
 from functools import partial
 from unittest import mock
@@ -12,6 +13,7 @@ from hybrid_ep import CapacityError, InputError, PeerError
 from hybrid_ep.analysis.layer import Schedule
 from hybrid_ep.executor.side import SideStream
 from hybrid_ep.nn import local, overlap
+from hybrid_ep.nn.replicas.passes import Replicas
 from hybrid_ep.plan.waves import MOST_WAVES
 from tests.nn.dense import GPT_OSS, Problem
 from tests.nn.test_layer import MISTAKES, fails_on_rank_0, one_bed, room, same_bits
@@ -140,13 +142,15 @@ def test_waves_in_a_cuda_graph(world):
 def soak(world, rounds):
     """Steps in a random order, each of which must repeat the bits of a checked one.
 
-    Each rank holds up its own stream or the side stream at random, wherever the two meet.
+    Each rank holds up its own stream or the side stream at random, wherever the two meet. It also
+    chooses at random whether replicas' gradients return beside its GEMMs.
     """
     ep, shared, own = world.executor(), random.Random(0), random.Random(world.rank)
     routings, cases = ("uniform", "skewed", "sparse", "one_expert"), []
     for seed, routing in enumerate(routings[: max(2, rounds // 8)]):
         problem, options = Problem(ep, routing=routing, seed=seed), {"waves": MOST_WAVES - seed}
         options["max_rows"] = room(ep) if seed % 2 else None
+        options["spare_experts"] = 2 * (routing in ("skewed", "sparse"))
         grad = problem.batches[ep.rank][3].to(ep.device, ep.dtype)
         wanted = [t for t in problem.run(**options) if t is not None]
         cases.append((partial(problem.layer, **options), problem.inputs(), grad, wanted))
@@ -163,7 +167,8 @@ def soak(world, rounds):
 
     wrong = torch.zeros((), dtype=torch.int64, device=ep.device)
     delays = {name: delayed(getattr(SideStream, name)) for name in ("mark", "after", "join")}
-    with mock.patch.multiple(SideStream, **delays):
+    loans = mock.patch.object(Replicas, "most_loans", lambda _: own.choice([-1, math.inf]))
+    with mock.patch.multiple(SideStream, **delays), loans:
         for number in range(1, rounds + 1):
             layer, inputs, grad, wanted = shared.choice(cases)
             out = layer(inputs[0].clone(), *inputs[1:])
