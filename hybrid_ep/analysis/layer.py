@@ -1,12 +1,11 @@
 """Plans the expert layer: its waves, what runs beside what, and the SMs of its transfers."""
 
-import math
 from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from hybrid_ep.analysis.demand import Demand
-from hybrid_ep.analysis.estimate import SM_RATES, estimate
+from hybrid_ep.analysis.estimate import estimate
 from hybrid_ep.analysis.traffic import Call, Mode, Traffic
 from hybrid_ep.plan import Placement, Plan
 from hybrid_ep.plan.planner import make_plan
@@ -20,8 +19,8 @@ _FLOPS = 4.9e12
 _MEMORY_BYTES = 21e9
 _TILE_ROWS, _TILE_COLUMNS = 128, 256
 _LAUNCH_SECONDS = 8e-6
-_HOST_SECONDS = 600e-6
-"""What the host takes to launch one wave's dispatch and GEMMs."""
+_HOST_SECONDS = 1e-3
+"""What the host takes to launch one wave's transfers and GEMMs, on the bench's virtual machine."""
 _WORTHWHILE = 0.98
 """More waves or more SMs must bring the time below this part of what it is without them."""
 _TRANSFER_SMS = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -30,7 +29,6 @@ _TRANSFER_SMS = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 @dataclass(frozen=True)
 class Schedule:
     """`beside` counts the matrices, `down` first, whose gradients run beside backward's combines.
-    If a rank lends or borrows more than `loans` experts, both should, beside the replicas' return.
 
     Times are in seconds. A `step` is forward and backward. `gemms` is forward's two GEMMs alone, on
     all the SMs, and `step_gemms` all six.
@@ -38,7 +36,6 @@ class Schedule:
 
     waves: int
     beside: int
-    loans: float
     forward: float
     step: float
     gemms: float
@@ -129,8 +126,6 @@ class _Rank:
             return _Transfer(time.latency, max(*time.busy.values(), memory), memory)
 
         self._dispatch, self._combine = transfer("dispatch"), transfer("combine")
-        rate = min(topology.links.nvlink.bandwidth, plan.sms * SM_RATES["combine"])
-        self._loan = 3 * inner * plan.shape.row_bytes / rate
 
     def schedule(self, waves: int) -> Schedule:
         shares, hidden, inner = wave_shares(waves), self._hidden, self._inner
@@ -144,9 +139,7 @@ class _Rank:
         gemms = sum(self._gemm(1, *sizes, self._sms) for sizes in forward)
         rest = sum(self._gemm(1, *sizes, self._sms) for sizes in backward)
         rest += self._gradients(1, 0, 0, 0)
-        end = min(ends)
-        loans = (ends[2] - end) / self._loan if self._overlaps else math.inf
-        return Schedule(waves, ends.index(end), loans, first, first + end, gemms, gemms + rest)
+        return Schedule(waves, ends.index(min(ends)), first, first + min(ends), gemms, gemms + rest)
 
     def _pass(self, shares: list[float], gemms: list[tuple[int, int]]) -> tuple[float, float]:
         """When its last GEMM ends, and when its last combine does."""

@@ -1,5 +1,6 @@
 """What a rank computes between its transfers, forward and backward."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -84,51 +85,46 @@ class Backward:
         def keep(name: str, grad: Tensor, factor: Tensor | None) -> None:
             if name in self._wanted:
                 assert factor is not None
-                if name.endswith("bias"):  # Kernels take eight columns or more.
-                    factor = factor[:, None].repeat(1, 8)
-                self._terms[name].append(Term(gemms, grad, factor.to(grad.dtype)))
+                self._terms[name].append(Term(gemms, grad, factor))
 
         keep("gate_up", grad_both, x)
         keep("down", grad_y, hidden)
-        if held.gate_up_bias is not None:
-            keep("gate_up_bias", grad_both, torch.ones_like(weights))
+        keep("gate_up_bias", grad_both, weights)
         keep("down_bias", grad_y, weights)
         return grad_x, grad_weights if wants_weights else None
 
-    def of_slots(self, sms: int) -> None:
-        """Writes the slots' gradients over their matrices, on `sms` SMs. It comes before `down`."""
-        if self._slots is None:
-            return
-        groups = range(len(self._matrices.down), len(self._held.down))
-        for name, out in zip(Matrices._fields, self._slots, strict=True):
-            if out is None or not (terms := self._terms[name]):
-                continue
-            if name.endswith("bias"):
-                out.copy_(self._product(terms, groups, sms)[..., 0])
-            else:
-                self._product(terms, groups, sms, out)
-
     def down(self, sms: int) -> tuple[Tensor | None, Tensor | None]:
         """The gradients of the second matrices and their biases, on `sms` SMs. Call it once."""
-        return self._of("down", sms), self._of("down_bias", sms)
+        return self._of("down", sms), self._sums("down_bias", sms, lambda weights: weights)
 
     def gate_up(self, sms: int) -> tuple[Tensor | None, Tensor | None]:
         """Those of the first."""
-        return self._of("gate_up", sms), self._of("gate_up_bias", sms)
+        return self._of("gate_up", sms), self._sums("gate_up_bias", sms, torch.ones_like)
 
     def _of(self, name: str, sms: int) -> Tensor | None:
         """Laid out as the matrices are, or autograd would copy it."""
-        if not (terms := self._terms.pop(name)):
+        terms = [Term(gemms, grad, x.to(grad.dtype)) for gemms, grad, x in self._terms.pop(name)]
+        if not terms:
             return None
-        like = getattr(self._matrices, name)
+        like, of = getattr(self._matrices, name), terms[0].gemms.matrices_grad
         own = range(len(like))
-        if name.endswith("bias"):
-            return self._product(terms, own, sms)[..., 0]
+        if self._slots is not None:
+            out = getattr(self._slots, name)
+            of(terms, range(own.stop, own.stop + len(out)), self._scale, sms, out)
         if like.mT.is_contiguous():
-            return self._product([Term(gemms, x, grad) for gemms, grad, x in terms], own, sms).mT
-        return self._product(terms, own, sms)
+            return of([Term(gemms, x, grad) for gemms, grad, x in terms], own, self._scale, sms).mT
+        return of(terms, own, self._scale, sms)
 
-    def _product(
-        self, terms: list[Term], groups: range, sms: int, out: Tensor | None = None
-    ) -> Tensor:
-        return terms[0].gemms.matrices_grad(terms, groups, self._scale, sms, out)
+    def _sums(self, name: str, sms: int, factors: Callable[[Tensor], Tensor]) -> Tensor | None:
+        """Each expert's sum of `grad * factors(weights)`. Kernels take eight columns or more."""
+        terms = [
+            Term(gemms, grad, factors(weights).to(grad.dtype)[:, None].repeat(1, 8))
+            for gemms, grad, weights in self._terms.pop(name)
+        ]
+        if not terms:
+            return None
+        experts, own = range(len(self._held.down)), len(self._matrices.down)
+        sums = terms[0].gemms.matrices_grad(terms, experts, self._scale, sms)[..., 0]
+        if self._slots is not None:
+            getattr(self._slots, name).copy_(sums[own:])
+        return sums[:own]

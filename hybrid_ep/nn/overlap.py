@@ -4,7 +4,6 @@ The waves fix a pass's turns. So they follow only from what all ranks share, and
 matrices are wrong must find them too, to refuse as many turns as its peers take.
 """
 
-import math
 from functools import cached_property
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -21,11 +20,10 @@ from hybrid_ep.plan.waves import MOST_WAVES
 
 
 class Overlap(NamedTuple):
-    """The waves are those of `span` tokens, or of the batch. The rest is a `Schedule`'s."""
+    """The waves are those of `span` tokens, or of the batch. `beside` is a `Schedule`'s."""
 
     waves: int = 1
     beside: int = 0
-    loans: float = math.inf
     span: int | None = None
 
 
@@ -37,7 +35,7 @@ def overlap_for(ep: Executor, matrices: Matrices, options: Options) -> Overlap:
     if waves is None and (options.max_rows is not None or ep.backend == "torch"):
         waves = 1  # Each wave would need all of the room, or would wait on the host.
     if not is_fast(ep.device, ep.dtype):
-        return Overlap(waves or 1, 2, 0)  # torch's GEMMs take SMs as they find them free.
+        return Overlap(waves or 1, 2)  # torch's GEMMs take SMs as they find them free.
     if (planner := _PLANNERS.get(ep)) is None:
         planner = _PLANNERS[ep] = _Planner(ep)
     sms = options.sms if _within(options.sms, 2**31) else None
@@ -54,7 +52,7 @@ class _Planner:
         if (sms, waves) not in known:
             best = schedule(self._traffic, self._topology, inner, sms, waves)
             span = self._plan.shape.max_tokens if waves is None else None
-            known[sms, waves] = Overlap(best.waves, best.beside, best.loans, span)
+            known[sms, waves] = Overlap(best.waves, best.beside, span)
         return known[sms, waves]
 
     @cached_property

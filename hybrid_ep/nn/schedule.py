@@ -3,8 +3,8 @@
 Each wave of tokens has a dispatch, two GEMMs and a combine. With several waves, the transfers run
 on a side stream and the GEMMs leave them their SMs. Backward sends the output's gradient along the
 same handles, and computes the matrices' gradients last, over all waves, beside its combines. With
-spare slots, each pass fills them while its first rows travel, and backward computes their gradients
-first, so that those can return beside the rest.
+spare slots, each pass fills them while its first rows travel, and backward ends by returning their
+gradients.
 """
 
 from itertools import accumulate
@@ -114,9 +114,7 @@ class _Backward:
         sizes = wave_sizes(len(grad_out), overlap.waves, overlap.span)
         grad_x = grad_out.new_empty(grad_out.shape) if self._wants_x else None
         places = [None] * len(sizes) if grad_x is None else grad_x.split(sizes)
-        lender = self._replicas if any(wanted) else None
-        hides_loans = lender is not None and lender.most_loans() > overlap.loans
-        beside = 2 if hides_loans else overlap.beside if self._wants_x and any(wanted) else 0
+        beside = overlap.beside if self._wants_x and any(wanted) else 0
         inward = _side(call, overlap.waves > 1 or self._replicas is not None)
         outward = _side(call, overlap.waves > 1 or beside > 0)
 
@@ -146,18 +144,12 @@ class _Backward:
                 outward.join()
             return _sms(call, gemm < beside)
 
-        first, sums = sms(0), None
-        grads.of_slots(first)
-        if hides_loans and lender and filled:
-            with outward.after(outward.mark(filled.packed)):
-                sums = lender.collect(self._turns, filled)
-        down, down_bias = grads.down(first)
+        down, down_bias = grads.down(sms(0))
         gate_up, gate_up_bias = grads.gate_up(sms(1))
-        outward.join(*by_slot, sums)
+        outward.join(*by_slot)
         of_matrices = [gate_up, down, gate_up_bias, down_bias]
-        if lender and filled:
-            sums = lender.collect(self._turns, filled) if sums is None else sums
-            lender.settle(filled, sums, matrices, of_matrices)
+        if self._replicas is not None and filled is not None and any(wanted):
+            self._replicas.settle(self._turns, filled, matrices, of_matrices)
         parts = [part for part in by_slot if part is not None]
         grad_weights = torch.cat(parts) if len(parts) > 1 else next(iter(parts), None)
         return [grad_x, grad_weights, *of_matrices]

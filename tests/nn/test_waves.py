@@ -1,6 +1,5 @@
 """The layer in waves. `--rounds` sets the length of its soak."""
 
-import math
 import random
 from functools import partial
 from unittest import mock
@@ -13,7 +12,6 @@ from hybrid_ep import CapacityError, InputError, PeerError
 from hybrid_ep.analysis.layer import Schedule
 from hybrid_ep.executor.side import SideStream
 from hybrid_ep.nn import local, overlap
-from hybrid_ep.nn.replicas.passes import Replicas
 from hybrid_ep.plan.waves import MOST_WAVES
 from tests.nn.dense import GPT_OSS, Problem
 from tests.nn.test_layer import MISTAKES, fails_on_rank_0, one_bed, room, same_bits
@@ -68,7 +66,7 @@ def test_what_waves_do_not_take(world):
 @pytest.mark.only(when=lambda bed: bed.has_kernels)
 def test_a_rank_with_wrong_matrices_refuses_as_many_waves_as_the_planner_gives_its_peers(world):
     def schedule(traffic, topology, inner, sms, waves):
-        return Schedule(3 if inner == problem.inner else 1, 1, 0, 0, 0, 0, 0)
+        return Schedule(3 if inner == problem.inner else 1, 1, 0, 0, 0, 0)
 
     problem = Problem(world.shared(), tokens=[30, 8])
     with (
@@ -142,8 +140,7 @@ def test_waves_in_a_cuda_graph(world):
 def soak(world, rounds):
     """Steps in a random order, each of which must repeat the bits of a checked one.
 
-    Each rank holds up its own stream or the side stream at random, wherever the two meet. It also
-    chooses at random whether replicas' gradients return beside its GEMMs.
+    Each rank holds up its own stream or the side stream at random, wherever the two meet.
     """
     ep, shared, own = world.executor(), random.Random(0), random.Random(world.rank)
     routings, cases = ("uniform", "skewed", "sparse", "one_expert"), []
@@ -167,8 +164,7 @@ def soak(world, rounds):
 
     wrong = torch.zeros((), dtype=torch.int64, device=ep.device)
     delays = {name: delayed(getattr(SideStream, name)) for name in ("mark", "after", "join")}
-    loans = mock.patch.object(Replicas, "most_loans", lambda _: own.choice([-1, math.inf]))
-    with mock.patch.multiple(SideStream, **delays), loans:
+    with mock.patch.multiple(SideStream, **delays):
         for number in range(1, rounds + 1):
             layer, inputs, grad, wanted = shared.choice(cases)
             out = layer(inputs[0].clone(), *inputs[1:])

@@ -105,7 +105,7 @@ class Redundancy:
             for source, part in zip(sources, packing.views(packed), strict=True):
                 for slot, expert in zip(filled, part, strict=True):
                     expert.copy_(source[slot].view(expert.shape))
-            trip.settle(packing, courier.collect(turns, trip, packed), targets)
+            courier.settle(turns, trip, packing, packed, targets)
 
     def close(self) -> None:
         self._closed = True

@@ -1,7 +1,5 @@
 """One call's plan, and what the host knows of it."""
 
-from collections import Counter
-
 import torch
 from torch import Tensor
 
@@ -40,15 +38,6 @@ class Balance:
         lent = len({e for e in experts if e >= 0 and self._owners[e] == self._rank})
         empty = experts[self._rank * self._spares :][: self._spares].count(-1)
         return Loans(places[:lent], targets[:lent], self._spares - empty)
-
-    def most_loans(self) -> int:
-        """The most copies that any rank lends or borrows. Without the plan, it guesses."""
-        if (experts := self._known()) is None:
-            return self._spares
-        used = [(slot, expert) for slot, expert in enumerate(experts) if expert >= 0]
-        lent = Counter(self._owners[expert] for _, expert in used)
-        borrowed = Counter(slot // self._spares for slot, _ in used)
-        return max([0, *lent.values(), *borrowed.values()])
 
     def _known(self) -> list[int] | None:
         if self._on_host is None or (

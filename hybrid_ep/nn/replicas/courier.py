@@ -34,12 +34,6 @@ class Trip(NamedTuple):
     rows: int
     handle: Handle
 
-    def settle(self, packing: Packing, sums: Tensor, grads: Sequence[Tensor | None]) -> None:
-        """Adds the `sums` that were collected to the lent experts' `grads`."""
-        for grad, part in zip(grads, packing.views(sums), strict=True) if len(sums) else ():
-            if grad is not None:
-                add(grad, self.places, part)
-
 
 class Courier:
     """`ep` has room for `rows` rows of each lent expert. More take a turn for each such piece."""
@@ -74,10 +68,21 @@ class Courier:
         got = turns.take().dispatch(anything, ids, max_rows=loans.borrowed * rows)
         return Trip(loans.places, rows, got.handle)
 
-    def collect(self, turns: Turns, trip: Trip, packed: Tensor) -> Tensor:
-        """Returns the `packed` gradients of borrowed experts, and gives the sums for lent ones."""
+    def settle(
+        self,
+        turns: Turns,
+        trip: Trip,
+        packing: Packing,
+        packed: Tensor,
+        grads: Sequence[Tensor | None],
+    ) -> None:
+        """Adds the `packed` gradients of all borrowed experts to their owners' `grads`."""
         pieces = [turns.take().combine(y, trip.handle) for y in self._pieces(packed, trip.rows)]
-        return _joined(pieces, len(trip.places), trip.rows)
+        if lent := len(trip.places):
+            parts = packing.views(_joined(pieces, lent, trip.rows))
+            for grad, part in zip(grads, parts, strict=True):
+                if grad is not None:
+                    add(grad, trip.places, part)
 
     def empty(self, experts: int, packing: Packing, rows: int) -> Tensor:
         """Room for packed experts, in whole pieces of `rows`."""

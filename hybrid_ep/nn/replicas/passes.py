@@ -46,7 +46,7 @@ class Filled(NamedTuple):
 
 
 class Replicas:
-    """One call's. It takes a turn to plan, and one for each `fill` and `collect`."""
+    """One call's. It takes a turn to plan, and one for each `fill` and `settle`."""
 
     def __init__(
         self,
@@ -81,16 +81,10 @@ class Replicas:
         parts = iter(packing.views(packed))
         return Filled(Matrices(*[m if m is None else next(parts) for m in own]), packed, trip)  # type: ignore[arg-type]
 
-    def most_loans(self) -> int:
-        return 0 if self._balance is None else self._balance.most_loans()
-
-    def collect(self, turns: Turns, filled: Filled) -> Tensor:
-        """Returns the replicas' gradients, which have taken their matrices' place."""
-        return self._spares.courier.collect(turns, filled.trip, filled.packed)
-
     def settle(
-        self, filled: Filled, sums: Tensor, own: Matrices, grads: Sequence[Tensor | None]
+        self, turns: Turns, filled: Filled, own: Matrices, grads: Sequence[Tensor | None]
     ) -> None:
-        """Adds what `collect` gave to `grads`."""
+        """Adds the replicas' gradients, which have taken their matrices' place, to `grads`."""
         grads = [grad for grad, m in zip(grads, own, strict=True) if m is not None]
-        filled.trip.settle(self._spares.slots.packing, sums, grads)
+        packing = self._spares.slots.packing
+        self._spares.courier.settle(turns, filled.trip, packing, filled.packed, grads)

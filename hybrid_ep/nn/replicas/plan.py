@@ -112,7 +112,7 @@ class ReplicaPlan:
                 if grad is not None:
                     require_writable(f"grads[{part}]", grads[part])  # type: ignore[arg-type]
                     out.copy_(grad)
-            self._trip.settle(packing, courier.collect(turns, self._trip, packed), grads)
+            courier.settle(turns, self._trip, packing, packed, grads)
         torch.autograd.graph.increment_version([grad for grad in grads if grad is not None])
 
     def _grads(self, name: str, grads: Sequence[Tensor | None], length: int) -> list[Tensor | None]:
