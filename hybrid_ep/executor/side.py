@@ -18,13 +18,16 @@ class SideStream:
 
     def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
         self._stream = stream
+        if stream is not None:
+            # A wait is for the event's latest record, so one serves all joins.
+            self._index, self._joined = stream.device.index, torch.cuda.Event()
 
     def mark(self, *inputs: Tensor | None) -> Mark:
         """The end of the caller's work so far. It has made `inputs`, which calls here will use."""
         if (side := self._stream) is None:
             return None
         _keep_for(side, inputs)
-        return torch.cuda.current_stream(side.device).record_event()
+        return torch.cuda.current_stream(self._index).record_event()
 
     @contextmanager
     def after(self, mark: Mark) -> Iterator[None]:
@@ -34,14 +37,19 @@ class SideStream:
             return
         if mark is not None:
             self._stream.wait_event(mark)
-        with torch.cuda.stream(self._stream):
-            yield
+        caller = torch.cuda.current_stream(self._index)
+        with torch.cuda.device(self._index):  # `torch.cuda.stream` would look it up thrice.
+            torch.cuda.set_stream(self._stream)
+            try:
+                yield
+            finally:
+                torch.cuda.set_stream(caller)
 
     def join(self, *outputs: Tensor | None) -> None:
         """Orders the caller's stream after the calls so far, so that it may use their `outputs`."""
         if (side := self._stream) is not None:
-            caller = torch.cuda.current_stream(side.device)
-            caller.wait_stream(side)
+            caller = torch.cuda.current_stream(self._index)
+            caller.wait_event(side.record_event(self._joined))
             _keep_for(caller, outputs)
 
 
