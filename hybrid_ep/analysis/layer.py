@@ -19,7 +19,7 @@ _FLOPS = 4.9e12
 _MEMORY_BYTES = 21e9
 _TILE_ROWS, _TILE_COLUMNS = 128, 256
 _LAUNCH_SECONDS = 8e-6
-_HOST_SECONDS = 1e-3
+_HOST_SECONDS = 650e-6
 """What the host takes to launch one wave's transfers and GEMMs, on the bench's virtual machine."""
 _WORTHWHILE = 0.98
 """More waves or more SMs must bring the time below this part of what it is without them."""

@@ -1,5 +1,6 @@
 """Launches the fast path's kernels: their tiles, and the descriptors of their tensors."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -155,8 +156,13 @@ class TritonGemms:
             )
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """`_readable` has made Triton's checks. The GPU may be idle until a launch is done."""
+
+
 def _describe(tensor: Tensor, *block: int) -> TensorDescriptor:
-    return TensorDescriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block))
+    return _Descriptor(tensor, list(tensor.shape), list(tensor.stride()), list(block))
 
 
 def _rows(tensor: Tensor, columns: int) -> TensorDescriptor:
@@ -196,9 +202,8 @@ def _readable(tensor: Tensor) -> Tensor:
 
 def _suits_tma(tensor: Tensor) -> bool:
     *outer, last = tensor.stride()
-    size = tensor.element_size()
-    spaced = last == 1 and all(step and step * size % _TMA_BYTES == 0 for step in outer)
-    return spaced and tensor.data_ptr() % _TMA_BYTES == 0
+    common = math.gcd(tensor.data_ptr(), math.gcd(*outer) * tensor.itemsize)
+    return last == 1 and 0 not in outer and common % _TMA_BYTES == 0
 
 
 def _dense(bias: Tensor | None) -> Tensor | None:

@@ -11,8 +11,10 @@ class Stack:
     """
 
     def __init__(self, own: Tensor, slots: Tensor | None = None) -> None:
-        self.parts = [part for part in (own, slots) if part is not None and len(part)] or [own]
-        self.shape = (sum(map(len, self.parts)), *own.shape[1:])
+        self.parts, groups = [own], own.shape[0]
+        if slots is not None and slots.shape[0]:
+            self.parts, groups = [own, slots] if groups else [slots], groups + slots.shape[0]
+        self.shape = (groups, *own.shape[1:])
 
     def __len__(self) -> int:
         return self.shape[0]
