@@ -237,6 +237,7 @@ struct DevComm {
   alignas(8) int nvlink_depth;
   alignas(8) int stage_ahead;
   alignas(8) int read_ahead;  // Bytes that an SM should have on request from its peers.
+  alignas(8) int smallest_node;  // The fewest ranks that a node has.
   alignas(8) int push_window;  // Tokens in a ring of pushed sums, or 0 if sums are pulled.
   alignas(8) int push_places;  // That ring's places for one token.
   alignas(8) int sum_batch;  // The most of a node's sums that a worker takes at once.
@@ -255,6 +256,7 @@ struct DevComm {
   char* const* buffers;  // [number][node_size]: zero-copy buffers. Number 0 is null.
   const Source* sources;  // [ranks]
   const int* node_of;  // [ranks]
+  const int* node_starts;  // [ranks]: the first rank of each one's node.
   const Link* forwarder_links;  // [nodes - 1], to this rank's forwarders.
   const Link* source_links;  // [streams - 1], to the sources that it forwards for.
   const ActiveRanks* active_ranks;
@@ -294,7 +296,7 @@ struct DevComm {
   alignas(8) int slot_head;
   alignas(8) int slot_bytes;
 };
-static_assert(sizeof(DevComm) == 584 && offsetof(DevComm, slot_bytes) == 576);
+static_assert(sizeof(DevComm) == 600 && offsetof(DevComm, slot_bytes) == 592);
 
 // What differs from launch to launch.
 struct KernelArgs {

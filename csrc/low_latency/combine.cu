@@ -1,12 +1,7 @@
 // A low-latency combine. kNotify sends and kMove receives, in one launch or in two.
-#include "low_latency/slots.cuh"
 #include "low_latency/weights.cuh"
-#include "normal/operands.cuh"
 
 namespace hep {
-
-// The descriptor that comes with a slot's row.
-__device__ __forceinline__ Partial& partial_of(char* row) { return at<Partial>(row, 0)[-1]; }
 
 // Where to write a sum for `source`: in a `segment` there, or across nodes in the send buffer.
 __device__ __forceinline__ Slot outgoing_slot(const Block& block, int source, int segment,
@@ -44,11 +39,13 @@ __device__ __forceinline__ Sum list_for_source(const Block& block, const Worker&
   const int source = entry.segment, index = block.index_at(entry.position);
   Operand* list = operands_of(block, worker, 0);
   int rows, segment = comm.rank;
-  if (rarely(ptx::uniform(rows_go_apart(block, source)))) {
+  if (rarely(ptx::uniform(rows_go_apart(block)))) {
     const int row = ptx::uniform(Route(block).targets(number)[slot]);
-    if (row == kElsewhere) return {};
+    const bool posted =
+        Transport::kPresent && !block.in_node(source) && further_slots(block, number) >> slot & 1;
+    if (row == kElsewhere || ptx::uniform(posted)) return {};
     rows = row != kDropped;
-    segment = segment_of_slot(comm, slot);
+    segment = segment_of_slot(comm, source, slot);
     __syncwarp();
     *list = {block.args.x + row * block.args.x_stride, static_cast<u32>(slot), 0, 1};
     __syncwarp();
@@ -83,10 +80,12 @@ __device__ __forceinline__ Sum list_rows_apart(const Block& block, const Worker&
   const DevComm& comm = block.comm;
   const u16* owners = Route(block).owners(0, blockIdx.x, index);
   const u32 rank = owners[first];
-  const u64 slots = block.in_node(rank) ? slots_within(comm, owners, rank, rank + 1) : 0;
+  const u64 slots = rank == kNobody ? 0 : slots_within(comm, owners, rank, rank + 1);
   if (!ptx::uniform(__popcll(slots) > 1 && __ffsll(slots) - 1 == first)) return {};
   const auto row_of = [&](int slot) {
-    return own_slot(block, segment_of_slot(comm, slot), index).row;
+    const int segment =
+        slot == first ? first_segment(block, rank, slot) : segment_of_slot(comm, comm.rank, slot);
+    return own_slot(block, segment, index).row;
   };
   Operand* list = operands_of(block, worker, 0);
   int rows = 0;
@@ -115,8 +114,7 @@ __device__ __forceinline__ Sum list_for_output(const Block& block, const Worker&
   };
   const auto locate = [&](JobSlot own, u32 rank, int first_slot) {
     const bool has = rank != kNobody && own.slot == first_slot;
-    const int segment = rows_go_apart(block, rank) ? segment_of_slot(comm, own.slot) : rank;
-    char* row = own_slot(block, has ? segment : 0, index).row;
+    char* row = own_slot(block, has ? first_segment(block, rank, own.slot) : 0, index).row;
     Partial partial = has ? partial_of(row) : Partial{kNowhere, kUnitWeight, 0};
     if (rarely(block.args.phases & kWeigh) && partial.weight < kMaxTopK)
       partial.weight = weights_of(block, comm.rank, index)[partial.weight];
@@ -141,8 +139,7 @@ __device__ __forceinline__ Sum list_for_output(const Block& block, const Worker&
 // once. Where rows go apart, a job is one slot of an entry or of a token.
 __device__ __forceinline__ bool run_pass(const Block& block, const Worker& worker, Pass pass,
                                          Channel channel) {
-  const int shift =
-      pass != kReceiving && rows_go_apart(block, block.comm.rank) ? SlotLanes(block.comm).shift : 0;
+  const int shift = pass != kReceiving && rows_go_apart(block) ? SlotLanes(block.comm).shift : 0;
   const int jobs = pass == kSending ? channel.entries : block.tokens_in(blockIdx.x);
   const int rounds = pass == kSending ? 2 << shift : pass == kReceiving;
   bool ok = true;
@@ -189,10 +186,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
 
   bool ok = true;
   if (args.phases & kNotify) {
-    if (rarely(args.phases & kWeigh)) ok = send_weights(block, /*pushes=*/!works);
+    if (rarely(args.phases & kWeigh)) ok = send_weights(block, channel, /*pushes=*/!works);
     if (!works) push_headers(block);
   }
-  const Pass first_received = rows_go_apart(block, comm.rank) ? kRankSums : kReceiving;
+  const Pass first_received = rows_go_apart(block) ? kRankSums : kReceiving;
   ROLLED for (Pass pass = args.phases & kNotify ? kSending : first_received;;
               pass = pass == kSending ? first_received : kReceiving) {
     if (pass == first_received && !(args.phases & kMove && await_all(block))) return;

@@ -25,7 +25,7 @@ __device__ __forceinline__ bool for_each_remote_rank(const Block& block, i64 fla
   ROLLED for (int number = first; number < remote; number += kWarps * gridDim.x) {
     const int rank =
         (comm.first_rank + comm.node_size + (number + block.local()) % remote) % comm.ranks;
-    if (!is_masked(comm, rank) && !post(transport_of(block, number), rank)) return false;
+    if (!is_masked(comm, rank) && !post(transport_of(block, rank), rank)) return false;
   }
   return true;
 }

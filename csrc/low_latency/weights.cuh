@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/reduce.cuh"
-#include "low_latency/slots.cuh"
+#include "low_latency/apart.cuh"
 
 namespace hep {
 
@@ -30,21 +30,6 @@ __device__ __forceinline__ i64 weights_offset(const Block& block, int source, in
 __device__ __forceinline__ const u64* weights_of(const Block& block, int source, int index) {
   return at<u64>(block.comm.region, weights_offset(block, source, blockIdx.x)) +
          index * block.comm.top_k;
-}
-
-// The sending half of a started call does not wait for a source in its node. It sends each expert's
-// row apart, and the source makes the rank's sum, with the same bits. Who writes such a slot
-// changes from call to call, which masking does not allow.
-__device__ __forceinline__ bool rows_go_apart(const Block& block, int peer) {
-  const KernelArgs& args = block.args;
-  return !kMasking && args.phases & kWeigh && args.phases != (kNotify | kMove | kWeigh) &&
-         !args.metadata_pitch && (!Transport::kPresent || block.in_node(peer));
-}
-
-// Those rows lie by the slot that chose them: in the segments of the node's ranks, and then in some
-// more after all ranks'.
-__device__ __forceinline__ int segment_of_slot(const DevComm& comm, int slot) {
-  return slot < comm.node_size ? comm.first_rank + slot : comm.ranks + slot - comm.node_size;
 }
 
 // A warp sends a rank of another node all channels' weights, unless it has only single rows. It
@@ -93,10 +78,12 @@ __device__ __forceinline__ void push_weights(const Block& block) {
   }
 }
 
-// Sends this rank's weights to every rank. The whole block calls it, and one warp `pushes`.
-__device__ __forceinline__ bool send_weights(const Block& block, bool pushes) {
+// Sends this rank's weights to every rank. The whole block calls it, and one warp `pushes`. Where
+// rows go apart, other nodes need none of them, and get their further rows instead.
+__device__ __forceinline__ bool send_weights(const Block& block, Channel channel, bool pushes) {
   if (pushes) push_weights(block);
   if constexpr (!Transport::kPresent) return true;
+  if (rows_go_apart(block)) return all_in_block(post_further_rows(block, channel));
   const bool ok = for_each_remote_rank(
       block, block.comm.weight_flags,
       [&](const Transport& transport, int rank) { return post_weights(block, transport, rank); });

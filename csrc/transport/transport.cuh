@@ -23,7 +23,8 @@
 //     that this rank has read something. It brings no data, so it is ordered with nothing.
 //
 //   bool flush(const TimedWait&, int peer) const;
-//     Waits until this warp's earlier puts to that peer on this queue have read their sources.
+//     Waits until this warp's earlier puts to that peer on this queue have landed. Their sources
+//     are then free, and they come before any later signal on this queue, whichever warp posts it.
 #pragma once
 
 #include "common/wait.cuh"

@@ -15,7 +15,7 @@ def low_latency_workspace(cluster: Cluster, shape: Shape, tuning: Tuning) -> Wor
     slot_bytes = head + round_up(WireFormat.widest(shape).nbytes, LINE)
     notify = notify_sizes(cluster, shape, channels, channel_tokens, head, slot_bytes)
     segment_bytes = channels * channel_tokens * slot_bytes
-    # See `segment_of_slot` in csrc/low_latency/weights.cuh.
+    # See `segment_of_slot` in csrc/low_latency/apart.cuh.
     more = 0 if cluster.maskable else max(0, shape.top_k - min(cluster.node_sizes))
     rails = len(cluster.nodes) > 1
     doubled = {

@@ -27,7 +27,7 @@
 #define LINK(from, to) ((from) * (RANKS - 1) + ((to) - (from) + RANKS - 1) % RANKS)
 #define FROM(link) ((link) / (RANKS - 1))
 #define TO(link) ((FROM(link) + 1 + (link) % (RANKS - 1)) % RANKS)
-/* Where rows go apart, a slot's writer changes from call to call: low_latency/weights.cuh. */
+/* Where rows go apart, a slot's writer changes from call to call: low_latency/apart.cuh. */
 #define SLOT(link, call) \
   links[LINK((TO(link) + RANKS - 1 - ((link) + (call) / 2) % (RANKS - 1)) % RANKS, TO(link))] \
       .slot[PARITY(call)]

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from hybrid_ep import PeerError
 from tests.suite.trip import Rig, Trip
@@ -38,9 +39,11 @@ def test_a_combine_that_awaits_weights_from_another_workspace(world):
     trip, culprit = Trip(rig, 1, 5, low_latency=True), world.size - 1
     got = trip.dispatch()
     weighted = torch.no_grad()(partial(trip.combine, got, topk_weights=trip.weights))
-    odd_calls = [Trip(rig, 2).dispatch, lambda: trip.combine(got, start=True).wait()]
-    if world.bed.nodes == 1:  # Across nodes it would wait for weights too.
-        odd_calls.append(lambda: weighted(start=True).wait())
+    odd_calls = [
+        Trip(rig, 2).dispatch,
+        lambda: trip.combine(got, start=True).wait(),
+        lambda: weighted(start=True).wait(),
+    ]
     for odd in odd_calls:
         rig.delay(culprit, seconds=0.1)
         with pytest.raises(PeerError, match="made another call") as caught:
@@ -72,7 +75,7 @@ def test_a_started_combine_is_done_with_its_rows(world):
             trip.check_combine(pending.wait(), weighted=weights is not None)
 
 
-@pytest.mark.only(when=lambda bed: bed.has_kernels and bed.nodes == 1)
+@kernels
 def test_a_started_weighted_combine_sends_without_its_peers(world):
     rig = Rig(world, dtype=torch.float32, top_k=8, num_experts=4 * world.size, hidden=36)
     trip = Trip(rig, 4, low_latency=True)
@@ -95,6 +98,21 @@ def test_more_positions_than_a_block_has_threads(world, tokens):
     trip = Trip(rig, 5, counts)
     trip.check_dispatch(trip.dispatch())
     Trip(rig, 6, [count // 11 for count in counts], low_latency=True).run()
+
+
+@pytest.mark.only(when=lambda bed: bed.has_kernels and bed.size > 2 and not bed.one_world)
+def test_rows_go_apart_between_uneven_nodes(world):
+    members = list(range(1, world.size))
+    group = dist.new_group(members)
+    if world.rank in members:
+        rig = Rig(world, fresh=True, members=members, group=group, top_k=5)
+        trip = Trip(rig, 8, low_latency=True)
+        with torch.no_grad():
+            pending = trip.combine(trip.dispatch(), start=True, topk_weights=trip.weights)
+            trip.check_combine(pending.wait(), weighted=True)
+        rig.ep.close()
+        dist.destroy_process_group(group)
+    world.gather(None)
 
 
 @kernels

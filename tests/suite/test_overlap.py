@@ -41,16 +41,17 @@ def test_whole_calls_pass_started_ones(world):
 @pytest.mark.only(when=lambda bed: bed.has_kernels)
 def test_a_replay_over_an_unfinished_call_is_an_error(world):
     """A replay is a graph's launches over again, so this needs no graph."""
-    rig = Rig(world)
+    rig = Rig(world, fresh=True)
     replayed, eager = (Trip(rig, seed, 4, low_latency=True) for seed in (1, 2))
     queue = rig.ep._backend._runtime.decode[0]
     with mock.patch.object(queue, "dispatch", wraps=queue.dispatch) as kernel:
         started = replayed.dispatch(start=True)
         rig.delay(0, 0.1)  # The others must not send over what it has yet to read.
         got = started.wait()
+    launches = list(kernel.call_args_list)
     pending = eager.dispatch(start=True)
     got.x.zero_()
-    for launch in kernel.call_args_list:
+    for launch in launches:
         queue.dispatch(*launch.args)
     lost = pending.wait()
     with pytest.raises(InputError, match="replayed"):

@@ -25,12 +25,14 @@ class Kind(NamedTuple):
     """What all ranks agree on about a round.
 
     Weights that wait at their source make it three calls, so that dispatch meets both parities.
+    But in `inference` a low-latency combine carries them itself.
     """
 
     low_latency: bool
     started: bool
     zero_copy: bool
     weights_at_home: bool
+    inference: bool
 
 
 def schedule(rounds):
@@ -115,7 +117,8 @@ class Batch:
         pause(ep.device, delays[1])
         y = self.experts(got, ep.combine_buffer(got.handle) if kind.zero_copy else got.x)
         factors = {"topk_weights": weights} if kind.weights_at_home else {"weights": got.weights}
-        call("combine", y, got.handle, out=out, **factors)
+        with torch.set_grad_enabled(not kind.inference):
+            call("combine", y, got.handle, out=out, **factors)
 
     def experts(self, got, y):
         expert = torch.bucketize(self.row_numbers, got.offsets, right=True)

@@ -52,6 +52,7 @@ class DevComms:
             nodes=len(cluster.nodes),
             first_rank=self._members.start,
             node_size=len(self._members),
+            smallest_node=min(cluster.node_sizes),
             hidden=shape.hidden,
             top_k=shape.top_k,
             chunk_tokens=tuning.chunk_tokens,

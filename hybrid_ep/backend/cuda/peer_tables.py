@@ -76,7 +76,11 @@ def low_latency_tables(cluster: Cluster, rank: int, generation: int) -> PeerTabl
     ]
     return PeerTables(
         {"streams": 1},
-        {"sources": _words(sources), "active_ranks": _active_ranks(cluster, generation, 0, [0])},
+        {
+            "sources": _words(sources),
+            "node_starts": [cluster.nodes[node].start for node in cluster.node_of],
+            "active_ranks": _active_ranks(cluster, generation, 0, [0]),
+        },
     )
 
 
