@@ -7,10 +7,23 @@
 
 namespace hep {
 
+// A word whose items have the larger magnitudes of a vector's words.
+__device__ __forceinline__ u32 larger_items(uint4 vector) {
+  return Item::larger(Item::larger(vector.x, vector.y), Item::larger(vector.z, vector.w));
+}
+
+// The bits of a word's largest magnitude, as a float. A NaN wins.
+__device__ __forceinline__ u32 largest_item(u32 word) {
+  if constexpr (Item::kPerWord == 2) word = Item::larger(word, __byte_perm(word, 0, 0x1032));
+  float items[Item::kPerWord];
+  Item::unpack(word, items);
+  return __float_as_uint(items[0]) & 0x7fffffffu;
+}
+
 struct ItemRun {
   static constexpr int kItems = 16, kVectors = kItems / kVectorItems;
   float values[kItems];
-  u32 largest;  // The bits of the largest magnitude, as a float. A NaN wins.
+  u32 largest;
 
   __device__ __forceinline__ void read(const char* first) {
     u32 word = 0;
@@ -18,32 +31,9 @@ struct ItemRun {
     for (int number = 0; number < kVectors; ++number) {
       const uint4 vector = reinterpret_cast<const uint4*>(first)[number];
       unpack_vector(vector, values + number * kVectorItems);
-      const u32 own =
-          Item::larger(Item::larger(vector.x, vector.y), Item::larger(vector.z, vector.w));
-      word = number ? Item::larger(word, own) : own;
+      word = number ? Item::larger(word, larger_items(vector)) : larger_items(vector);
     }
-    if constexpr (Item::kPerWord == 2) word = Item::larger(word, __byte_perm(word, 0, 0x1032));
-    float items[Item::kPerWord];
-    Item::unpack(word, items);
-    largest = __float_as_uint(items[0]) & 0x7fffffffu;
-  }
-};
-
-// A block's scale in MXFP8: the least power of two, as E8M0, that brings it within 448.
-struct Mxfp8Scale {
-  u32 bits;
-  float factor;  // For the block's values.
-
-  // From the bits of its `largest` magnitude.
-  __device__ __forceinline__ explicit Mxfp8Scale(u32 largest) {
-    // 448 is 1.75 * 2^8, so a mantissa above 1.75 carries into the exponent.
-    bits = max((largest + 0x001fffffu) >> 23, 8u) - 8;
-    u32 inverse = (bits ? 254 - bits : 127) << 23;  // The lowest scale flushes its block to zero.
-    if (largest >= 0x7f800000u) {
-      bits = largest == 0x7f800000u ? 254 : 255;
-      inverse = largest == 0x7f800000u ? 0x00400000u : largest;
-    }
-    factor = __uint_as_float(inverse);
+    largest = largest_item(word);
   }
 };
 
@@ -51,13 +41,27 @@ struct Mxfp8 {
   static constexpr int kBlockItems = kMxfp8Block, kItemBits = 8;
   using Codes = uint4;
 
+  // From the bits of a block's `largest` magnitude, with which it ascends: the least power of two,
+  // as E8M0, that brings the block within 448.
+  static __device__ __forceinline__ u32 scale_for(u32 largest) {
+    if (largest >= 0x7f800000u) return largest == 0x7f800000u ? 254 : 255;
+    // 448 is 1.75 * 2^8, so a mantissa above 1.75 carries into the exponent.
+    return max((largest + 0x001fffffu) >> 23, 8u) - 8;
+  }
+
+  // For a block's values. The lowest scale flushes them to zero.
+  static __device__ __forceinline__ float factor_of(u32 scale) {
+    if (scale >= 254) return __uint_as_float(scale == 254 ? 0x00400000u : 0x7fffffffu);
+    return __uint_as_float((scale ? 254 - scale : 127) << 23);
+  }
+
   // Gives the block's scale.
   __device__ __forceinline__ u32 cast(const ItemRun& run, Codes& codes) const {
-    const Mxfp8Scale scale(max(run.largest, __shfl_xor_sync(kAllLanes, run.largest, 1)));
-    const uint2 low = cast_run(run.values, scale.factor);
-    const uint2 high = cast_run(run.values + kRunItems, scale.factor);
+    const u32 scale = scale_for(max(run.largest, __shfl_xor_sync(kAllLanes, run.largest, 1)));
+    const uint2 low = cast_run(run.values, factor_of(scale));
+    const uint2 high = cast_run(run.values + kRunItems, factor_of(scale));
     codes = make_uint4(low.x, low.y, high.x, high.y);
-    return scale.bits;
+    return scale;
   }
 };
 

@@ -68,29 +68,28 @@ class Fp8Rows {
     }
   }
 
-  // All lanes call it together.
-  __device__ __forceinline__ void store(const Stripe& stripe, char* row, u32 offset,
-                                        int bytes) const {
+  // All lanes call it together. The stripe begins at `start`.
+  __device__ __forceinline__ void store(const Stripe& stripe, char* row, u32 start, u32 end) const {
+    const u32 own = start + 16 * lane_id(), scales = block_scales(stripe, end - own);
 #pragma unroll
     for (int vector = 0; vector < kStripeVectors; ++vector) {
-      const int step = vector * kVectorStep;
+      const u32 offset = own + vector * kVectorStep;
       float values[kRunItems] = {};
       unpack_vector(stripe.vectors[vector], values);
-      const Mxfp8Scale scale(largest_in_block(values, bytes - step));
-      const uint2 codes = cast_run(values, scale.factor);
-      const u32 item = (offset + step) / kItemBytes;
-      if (step >= bytes) continue;
-      Codes own{codes.x};
-      if constexpr (kVectorItems == kRunItems) own.words[1] = codes.y;
-      *at<Codes>(row, item) = own;
-      if (lane_id() % kBlockLanes == 0) *at<u8>(row, scale_of(item)) = scale.bits;
+      const uint2 codes = cast_run(values, Mxfp8::factor_of(scales >> 16 * vector & 0xff));
+      ptx::store_part_if<kVectorItems>(offset < end, row + offset / kItemBytes, codes);
     }
+    // A block's first two lanes store a scale each, so that all leave together.
+    const u32 vector = lane_id() % kBlockLanes, block = own - 16 * vector + vector * kVectorStep;
+    ptx::store_part_if<1>(vector < kStripeVectors && block < end,
+                          row + scale_of(block / kItemBytes),
+                          make_uint2(scales >> 16 * (vector & 1), 0));
   }
 
  private:
   static constexpr int kBlockLanes = kMxfp8Block / kVectorItems;
   static constexpr u32 kStripeItems = kStripeBytes / kItemBytes;
-  static_assert(!kBlockScaled || kStripeItems <= 16 * kMxfp8Block);
+  static_assert(kStripeVectors == 2);
 
   struct alignas(kVectorItems) Codes {
     u32 words[kVectorItems / 4];
@@ -98,17 +97,30 @@ class Fp8Rows {
 
   __device__ u32 scale_of(u32 item) const { return first_scale + item / kMxfp8Block; }
 
-  // As bits, so that a NaN wins. The row has `bytes` from the lane's `values` on.
-  static __device__ __forceinline__ u32 largest_in_block(const float* values, int bytes) {
-    u32 largest = 0;
+  // Those of the lane's two vectors, in a half each, so that they share their shuffles. The row has
+  // `bytes` from the first on.
+  static __device__ __forceinline__ u32 block_scales(const Stripe& stripe, int bytes) {
+    u32 scales = 0;
 #pragma unroll
-    for (int item = 0; item < kVectorItems; ++item)
-      if (HEP_UNALIGNED * item * kItemBytes < bytes)
-        largest = max(largest, __float_as_uint(values[item]) & 0x7fffffffu);
+    for (int vector = 0; vector < kStripeVectors; ++vector) {
+      const uint4 within = first_bytes(stripe.vectors[vector], bytes - vector * kVectorStep);
+      scales |= Mxfp8::scale_for(largest_item(larger_items(within))) << 16 * vector;
+    }
 #pragma unroll
     for (int flip = 1; flip < kBlockLanes; flip *= 2)
-      largest = max(largest, __shfl_xor_sync(kAllLanes, largest, flip));
-    return largest;
+      scales = ptx::larger_f16(  // Small integers are in order as float16 too.
+          scales, __shfl_xor_sync(kAllLanes, scales, flip));
+    return scales;
+  }
+
+  // And zeros after them.
+  static __device__ __forceinline__ uint4 first_bytes(uint4 vector, int bytes) {
+    const auto mask = [&](int first) {
+      if (!HEP_UNALIGNED) return bytes > 0 ? ~0u : 0u;
+      return bytes >= first + 4 ? ~0u : bytes > first ? 0xffffu : 0u;
+    };
+    return make_uint4(vector.x & mask(0), vector.y & mask(4), vector.z & mask(8),
+                      vector.w & mask(12));
   }
 
   int first_scale;

@@ -188,14 +188,17 @@ __device__ __forceinline__ void fence_async_global() {
 
 // ---- A thread's own vectors of 16 bytes
 
-// These two take their condition along, or the compiler would work out each address anew under it.
+// These take their condition along, or the compiler would work out each address anew under it.
 
-// Starts to load one into shared memory, past L1. Only this thread may wait for it.
+// Starts to load one into shared memory, past L1 and for the last time. Only this thread may wait
+// for it. `shared` must not be a sum with a uniform part, of which ptxas 13.0 makes an illegal
+// instruction.
 __device__ __forceinline__ void async_load_if(bool wanted, void* shared, const void* global) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; "
+      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }" ::"r"(
           shared_address(shared)),
-      "l"(global), "r"(u32{wanted})
+      "l"(global), "r"(u32{wanted}), "l"(cache_policy(/*once=*/true))
       : "memory");
 }
 
@@ -205,6 +208,19 @@ __device__ __forceinline__ void store_if(bool wanted, void* global, uint4 vector
           global),
       "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w), "r"(u32{wanted})
       : "memory");
+}
+
+// The same for the first 1, 4 or 8 `bytes` of two words.
+template <int bytes>
+__device__ __forceinline__ void store_part_if(bool wanted, void* global, uint2 words) {
+#define HEP_STORE_IF(store)                                                           \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p " store "; }" ::"l"(global), \
+               "r"(words.x), "r"(words.y), "r"(u32{wanted})                           \
+               : "memory")
+  if constexpr (bytes == 1) HEP_STORE_IF("st.global.u8 [%0], %1");
+  if constexpr (bytes == 4) HEP_STORE_IF("st.global.u32 [%0], %1");
+  if constexpr (bytes == 8) HEP_STORE_IF("st.global.v2.u32 [%0], {%1, %2}");
+#undef HEP_STORE_IF
 }
 
 // Closes a group of this thread's loads.

@@ -7,7 +7,7 @@
 
 namespace hep {
 
-constexpr int kStripeVectors = HEP_STRIPE_VECTORS, kVectorStep = 16 * kWarpSize;
+constexpr int kStripeVectors = 2, kVectorStep = 16 * kWarpSize;
 constexpr int kStripeBytes = kStripeVectors * kVectorStep;
 
 // In a row that is unaligned, a lane moves its vectors in halves of words.

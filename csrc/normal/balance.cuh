@@ -1,6 +1,7 @@
 // Fits a warp map to its call.
 #pragma once
 
+#include "common/items.cuh"
 #include "common/progress.cuh"
 #include "notify/layout.cuh"
 #include "notify/route.cuh"
@@ -23,8 +24,10 @@ __device__ __forceinline__ WarpRole balance_dispatch(const Block& block, WarpRol
   return hand_down(warp_map, Role::stage, Role::receive, block.args.fp8 & kCast ? warps : 0);
 }
 
-// The rows that a rank's sums read and write in this channel, going by a sample of its entries.
-__device__ __forceinline__ float rank_sum_rows(const Block& block) {
+// The work of a rank's sums in this channel, as rows read and written, going by a sample of its
+// entries. To list an entry takes as long as to move some bytes, and a cast as some rows.
+__device__ __forceinline__ float rank_sum_work(const Block& block) {
+  constexpr float kEntryBytes = 8192, kCastRows = 2;
   const Route route(block);
   const Channel channel = route.channel(blockIdx.x);
   if (channel.entries < kWarpSize) return 0;
@@ -36,17 +39,19 @@ __device__ __forceinline__ float rank_sum_rows(const Block& block) {
     ROLLED for (int slot = 0; slot < block.comm.top_k; ++slot) { rows += targets[slot] >= 0; }
   }
   const u32 moved = rows == 1 && block.args.zero_copy ? 0 : rows + 1;
-  return channel.entries * (1.0f / kWarpSize) * __reduce_add_sync(kAllLanes, moved);
+  const float extra =
+      kEntryBytes / max(block.comm.hidden * kItemBytes, 4096) + kBlockScaled * kCastRows;
+  return channel.entries * (__reduce_add_sync(kAllLanes, moved) * (1.0f / kWarpSize) + extra);
 }
 
-// On one node a block's node sums follow its rank sums. Where the experts are busy, which holds up
-// all ranks, some warps change from the one group to the other.
+// On one node a block's node sums follow its rank sums. The plan gives the rank sums their fewest
+// warps, and they get more in proportion to their work: a rank with busy experts holds up all.
 __device__ __forceinline__ WarpRole balance_combine(const Block& block, WarpRole warp_map) {
-  constexpr int kFewest = 6;
+  constexpr int kFewestNodeWarps = 6;
   const DevComm& comm = block.comm;
-  const float gathered = block.tokens_in(blockIdx.x) * (min(comm.top_k, comm.node_size) + 1.0f);
-  const float share = gathered / (gathered + rank_sum_rows(block) + 1);
-  const int first = kWarps - max(kFewest, static_cast<int>(kWorkers * share) + 1);
+  const float node = block.tokens_in(blockIdx.x) * (min(comm.top_k, comm.node_size) + 3.0f);
+  const float share = node / (node + rank_sum_work(block) + 1);
+  const int first = kWarps - max(kFewestNodeWarps, static_cast<int>(kWorkers * share + 0.5f));
   return hand_down(warp_map, Role::rank_sum, Role::node_sum, first - warp_map.group());
 }
 

@@ -111,13 +111,24 @@ struct Rails {
     return side == Side::source ? block.comm.forwarder_links : block.comm.source_links;
   }
 
-  // Which of a chunk's tokens cross a link, as bits.
-  __device__ u32 crossing(const Link& link, int chunk) const {
-    const int first = chunk * block.comm.chunk_tokens;
+  // For the lane's link of those from `base` on, which of a chunk's tokens cross it, as bits. The
+  // lanes look up a token each, since on a busy SM every load in turn takes microseconds.
+  __device__ u32 crossing(int base, int chunk) const {
+    const DevComm& comm = block.comm;
+    const int shift = __ffs(comm.chunk_tokens) - 1, count = min(kWarpSize, link_count() - base);
+    const int index = (chunk << shift) + (lane_id() & (comm.chunk_tokens - 1));
     u32 tokens = 0;
-    ROLLED for (int token = 0; token < min(block.comm.chunk_tokens, longest - first); ++token) {
-      const u16* owners = Route(block).owners(link.stream, channel, first + token);
-      tokens |= u32{slots_within(block.comm, owners, link.first_rank, link.end_rank) != 0} << token;
+    ROLLED for (int first = 0; first < count; first += kWarpSize >> shift) {
+      bool crosses = false;
+      if (const int number = first + (lane_id() >> shift); number < count && index < longest) {
+        const Link& link = links()[base + number];
+        crosses = slots_within(comm, Route(block).owners(link.stream, channel, index),
+                               link.first_rank, link.end_rank);
+      }
+      const u32 bits = __ballot_sync(kAllLanes, crosses);
+      if (const u32 place = static_cast<u32>(lane_id() - first) << shift;
+          lane_id() >= first && place < kWarpSize)
+        tokens = bits >> place & kAllLanes >> (kWarpSize - comm.chunk_tokens);
     }
     return tokens;
   }
@@ -126,8 +137,7 @@ struct Rails {
   template <class Visit>
   __device__ __forceinline__ bool for_each_link(int chunk, Visit visit) const {
     ROLLED for (int base = 0; base < link_count(); base += kWarpSize) {
-      const u32 tokens =
-          base + lane_id() < link_count() ? crossing(links()[base + lane_id()], chunk) : 0;
+      const u32 tokens = crossing(base, chunk);
       ROLLED for (u32 busy = __ballot_sync(kAllLanes, tokens != 0); busy; busy &= busy - 1) {
         const int lane = __ffs(busy) - 1;
         if (!visit(links()[base + lane], __shfl_sync(kAllLanes, tokens, lane))) return false;
@@ -146,7 +156,7 @@ struct Rails {
   __device__ bool credit(int chunk) const {
     ROLLED for (int base = 0; base < link_count(); base += kWarpSize) {
       const Link& link = links()[min(base + lane_id(), link_count() - 1)];
-      const bool due = base + lane_id() < link_count() && crossing(link, chunk);
+      const bool due = crossing(base, chunk);
       if (!transport_of(block, channel)
                .credit(block.wait, due ? link.peer : kNoPeer, remote_flag(link, chunk),
                        tagged(block, chunk + 1)))

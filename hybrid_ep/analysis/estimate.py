@@ -94,7 +94,7 @@ def _batches_a_warp(traffic: Traffic, call: Call) -> float:
     chunks = (len(cluster.nodes) - 1) * traffic.tokens.max() / plan.tuning.chunk_tokens
     # On a large cluster most tokens skip most nodes, and an empty chunk costs nothing.
     batches = -chunks * np.expm1(-traffic.rows(call, "rail").sent.max() / max(chunks, 1))
-    warp_map = plan.dispatch_warps if call == "dispatch" else plan.combine_warps(plain=False)
+    warp_map = plan.dispatch_warps if call == "dispatch" else plan.combine_warps
     return float(batches) / warps_with(Role.SEND, warp_map)
 
 

@@ -29,8 +29,9 @@ class Plan:
     def dispatch_warps(self) -> WarpMap:
         return dispatch_warp_map(self.sms, self.has_rails)
 
-    def combine_warps(self, plain: bool) -> WarpMap:
-        return combine_warp_map(self.sms, self.has_rails, plain, self.tuning.sum_batch > 1)
+    @property
+    def combine_warps(self) -> WarpMap:
+        return combine_warp_map(self.sms, self.has_rails)
 
     @property
     def dispatch(self) -> tuple[Stage, ...]:
@@ -38,7 +39,7 @@ class Plan:
 
     @property
     def combine(self) -> tuple[Stage, ...]:
-        return combine_stages(self.combine_warps(plain=False), self.tuning)
+        return combine_stages(self.combine_warps, self.tuning)
 
     @property
     def decode(self) -> tuple[Stage, ...]:

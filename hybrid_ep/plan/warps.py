@@ -7,14 +7,10 @@ from hybrid_ep.plan.abi import Role
 
 
 class Geometry(NamedTuple):
-    """A block has `workers` warps, with `slot_bytes` of shared memory each, and one warp more.
-
-    In a sum, a lane has `stripe_vectors` of 16 bytes at a time: see csrc/common/stripes.cuh.
-    """
+    """A block has `workers` warps, with `slot_bytes` of shared memory each, and one warp more."""
 
     workers: int
     slot_bytes: int
-    stripe_vectors: int = 2
 
     @property
     def warps(self) -> int:
@@ -59,15 +55,14 @@ def dispatch_warp_map(sms: int, rails: bool) -> WarpMap:
     return tuple(_groups(warps, channel) for channel in range(sms))
 
 
-def combine_warp_map(sms: int, rails: bool, plain: bool, narrow: bool) -> WarpMap:
-    """In the plain layout a rank has nothing to add, so its sum needs fewer warps. With `narrow`
-    rows it needs more, since it has more jobs than the node's sum.
+def combine_warp_map(sms: int, rails: bool) -> WarpMap:
+    """On one node the kernel moves more warps to the rank sums: see csrc/normal/balance.cuh.
 
     Across nodes, blocks work in pairs on two channels: one sums this rank's experts and its
     tokens' nodes, and the other is the forwarder. An odd block out does both.
     """
     if not rails:
-        summers = (11 if plain else 14) + narrow
+        summers = SUMMING.workers // 2
         warps = {Role.SIGNAL: 1, Role.RANK_SUM: summers, Role.NODE_SUM: SUMMING.workers - summers}
         return tuple(_groups(warps, channel) for channel in range(sms))
 

@@ -36,7 +36,9 @@ class Kind(NamedTuple):
 
 
 def schedule(rounds):
-    kinds = [Kind(*flags) for flags in itertools.product((False, True), repeat=len(Kind._fields))]
+    # `inference` alternates, so that 16 rounds have all mixes of the other flags.
+    mixes = list(itertools.product((False, True), repeat=4))
+    kinds = [Kind(*flags, flags[2] == turn) for turn in (False, True) for flags in mixes]
     kinds = list(itertools.islice(itertools.cycle(kinds), rounds))
     random.Random(0).shuffle(kinds)
     return kinds

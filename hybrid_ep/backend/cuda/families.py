@@ -50,7 +50,6 @@ def kernel_spec(plan: Plan, family: str, arch: str, variant: Variant = ()) -> Ke
         "HEP_LINK_MODEL": int(link_share() is not None),
         "HEP_WORKERS": geometry(family).workers,
         "HEP_SLOT_BYTES": geometry(family).slot_bytes,
-        "HEP_STRIPE_VECTORS": geometry(family).stripe_vectors,
         "HEP_BYPASS_SCOPE": plan.tuning.bypass_scope,
         "HEP_NVLINK_SCOPE": plan.tuning.nvlink_scope,
         "HEP_RAIL_SCOPE": plan.tuning.rail_scope,

@@ -269,7 +269,7 @@ class CudaCombine(_CudaCall):
         wire, variant = (WireFormat.of_fp8_sums(shape), (BLOCK_SCALED,)) if call.fp8 else (wire, ())
         args = KernelArgs(
             phases=abi.WHOLE_CALL,
-            warp_map=runtime.combine_warp_maps[layout == "plain"],
+            warp_map=runtime.combine_warp_map,
             layout=abi.LAYOUTS[layout],
             pitch=wire.pitch,
             metadata_pitch=wire.metadata_pitch,

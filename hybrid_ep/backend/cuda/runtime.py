@@ -63,9 +63,7 @@ class Runtime:
         self.buffers = ZeroCopyBuffers(context, gpu, transport, self.comms)
         on_close(lambda: self.buffers.close(self._healthy))
         self.dispatch_warp_map = self._warp_map(plan.dispatch_warps, "dispatch")
-        self.combine_warp_maps = {
-            plain: self._warp_map(plan.combine_warps(plain), "combine") for plain in (False, True)
-        }
+        self.combine_warp_map = self._warp_map(plan.combine_warps, "combine")
         self.normal = self._queue(modules, self.comms.normal, normal=True)
         self.decode = [self._queue(modules, comm, normal=False) for comm in self.comms.decode]
         self.queues: dict[int | None, LaunchQueue] = {None: self.normal}  # By a turn's lane.

@@ -104,6 +104,14 @@ inline void async_wait() {
   emulator::async_wait(pending);
 }
 
+template <int bytes>
+inline void store_part_if(bool wanted, void* global, uint2 words) {
+  if (!wanted) return;
+  if (reinterpret_cast<u64>(global) % bytes)
+    emulator::die("store_part_if to the unaligned %p", global);
+  __builtin_memcpy(global, &words, bytes);
+}
+
 inline void store_if(bool wanted, void* global, uint4 vector) {
   if (!wanted) return;
   if (reinterpret_cast<u64>(global) % 16) emulator::die("store_if to the unaligned %p", global);
