@@ -156,9 +156,9 @@ __device__ __forceinline__ int next_job(const Block& block, int group, u32 count
 }
 
 // A warp's way through its group's `jobs`. It takes `size` at a time, and has those from `job` to
-// `end` in hand.
+// `end` in hand. Of the last `singles` it takes one at a time, so that the warps end together.
 struct Batches {
-  int group, jobs, size;
+  int group, jobs, size, singles = 0;
   int job = 0, end = 0;
 
   __device__ int count() const { return end - job; }
@@ -166,8 +166,9 @@ struct Batches {
   // Takes more jobs if none is in hand. False if none is left.
   __device__ bool refill(const Block& block) {
     if (job == end) {
-      job = next_job(block, group, size);
-      end = min(job + size, jobs);
+      const int wanted = end + singles > jobs ? 1 : size;
+      job = next_job(block, group, wanted);
+      end = min(job + wanted, jobs);
     }
     return job < end;
   }

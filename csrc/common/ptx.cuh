@@ -190,15 +190,13 @@ __device__ __forceinline__ void fence_async_global() {
 
 // These take their condition along, or the compiler would work out each address anew under it.
 
-// Starts to load one into shared memory, past L1 and for the last time. Only this thread may wait
-// for it. `shared` must not be a sum with a uniform part, of which ptxas 13.0 makes an illegal
-// instruction.
+// Starts to load one into shared memory, past L1. Only this thread may wait for it. It takes no
+// cache policy, of which ptxas 13.0 can make an illegal instruction.
 __device__ __forceinline__ void async_load_if(bool wanted, void* shared, const void* global) {
   asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %2, 0; "
-      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }" ::"r"(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
           shared_address(shared)),
-      "l"(global), "r"(u32{wanted}), "l"(cache_policy(/*once=*/true))
+      "l"(global), "r"(u32{wanted})
       : "memory");
 }
 

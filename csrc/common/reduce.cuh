@@ -110,14 +110,14 @@ class StripeStream {
   __device__ StripeStream(const Worker& worker, Fp8Rows fp8_rows, const Term* first,
                           const Term* last, int begin, int end)
       : stages(worker.at(16 * lane_id())),
-        stage(stages),
         fp8_rows(fp8_rows),
         first(first),
         last(last),
         next(first),
         offset(begin + 16 * lane_id()),
         end(end) {
-    ROLLED for (int number = 0; number < kStages; ++number) request(*next);
+    ROLLED do request(*next);
+    while (stage);
   }
 
   __device__ __forceinline__ Stripe take() {
@@ -134,28 +134,28 @@ class StripeStream {
   __device__ __forceinline__ Stripe take(Read read) {
     const Term term = *next;
     ptx::async_wait<kStages - 1>();
-    const Stripe stripe = read(stage);
+    const Stripe stripe = read(stages + stage);
     request(term);
     return stripe;
   }
 
   __device__ __forceinline__ void request(const Term& term) {
     if (term.is_fp8())
-      fp8_rows.start_load(stage, term.row, offset - 16 * lane_id(), end);
+      fp8_rows.start_load(stages + stage, term.row, offset - 16 * lane_id(), end);
     else
-      Stripe::start_load(stage, term.row + offset, end - offset);
+      Stripe::start_load(stages + stage, term.row + offset, end - offset);
     ptx::async_commit();
-    stage = stage == stages + (kStages - 1) * kStripeBytes ? stages : stage + kStripeBytes;
+    stage = stage == (kStages - 1) * kStripeBytes ? 0 : stage + kStripeBytes;
     if (++next != last) return;
     next = first;
     offset += kStripeBytes;
   }
 
-  char *stages, *stage;
+  char* stages;
   Fp8Rows fp8_rows;
   const Term *first, *last, *next;
   u32 offset;  // The lane's, in a row.
-  int end;
+  int end, stage = 0;
 };
 
 // The stripe from `start` on of the `job` whose first term is `term`. It leaves that at the job's

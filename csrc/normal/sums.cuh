@@ -274,7 +274,8 @@ __device__ __forceinline__ bool sum(const Block& block, WarpRole warp_map, WarpR
                                             : channel.longest * stream_count(block.comm);
   const DevComm& comm = block.comm;
   const int most = min(role == Role::rank_sum ? comm.rank_batch : comm.sum_batch, most_sums(comm));
-  Batches batches{warp.group(), jobs, batch_size(most, jobs, group_size(warp_map, warp))};
+  const int warps = group_size(warp_map, warp), size = batch_size(most, jobs, warps);
+  Batches batches{warp.group(), jobs, size, /*singles=*/2 * warps * size};
   const Worker worker(warp.worker());
   CachedProgress progress;
   while (batches.refill(block)) {

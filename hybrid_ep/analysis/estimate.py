@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hybrid_ep.analysis.traffic import CALLS, LINKS, Call, Traffic
-from hybrid_ep.plan import MOVING
+from hybrid_ep.plan import MOVING, SUMMING
 from hybrid_ep.plan.abi import Role
 from hybrid_ep.plan.warps import warps_with
 from hybrid_ep.topology import Topology
@@ -14,15 +14,16 @@ from hybrid_ep.topology import Topology
 # Of one SM of an H200, fitted to the bench's `links` suite: the bytes a second that dispatch
 # stores and that combine loads, and the seconds that each row costs on top. Those of combine lie
 # halfway between a weighted and an unweighted call.
-SM_RATES = {"dispatch": 49.5e9, "combine": 61e9}
-ROW_SECONDS = {"dispatch": 16e-9, "combine": 47e-9}
+SM_RATES = {"dispatch": 49.5e9, "combine": 77e9}
+ROW_SECONDS = {"dispatch": 16e-9, "combine": 18e-9}
+FP8_SUMS_FACTOR = 2.0
+"""How much longer a combine's SMs take with FP8 sums."""
+NVFP4_VALUE_SECONDS = 0.21e-9
+"""An SM's time to cast one value. The other casts hide behind a dispatch's stores."""
 CALL_SECONDS = 20e-6
 """A launch, and the work on notifies and routes. It is half of a round trip of one token."""
 POST_SECONDS = 7e-6
 """A warp's time for one batch of requests to a NIC, counted from its atomics and fences."""
-
-# One-way trips on NVLink: the notify, the signal that rows are there, and then a read if any.
-_NVLINK_TRIPS = {("dispatch", False): 4, ("combine", False): 2, ("dispatch", True): 3}
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def estimate(traffic: Traffic, call: Call, topology: Topology) -> Estimate:
         "posting": _batches_a_warp(traffic, call) * POST_SECONDS if rail else 0.0,
         "sms": _sm_seconds(traffic, call),
     }
-    within = bool(nvlink) * _NVLINK_TRIPS.get((call, low_latency), 1) * links.nvlink.latency / 2
+    within = bool(nvlink) * _nvlink_trips(traffic, call) * links.nvlink.latency / 2
     across = bool(rail) * links.rail.latency
     # A normal call's notifies cross every hop, and then its rows do.
     return Estimate(
@@ -71,18 +72,27 @@ def round_trip_seconds(traffic: Traffic, topology: Topology) -> float:
     return sum(estimate(traffic, call, topology).seconds for call in CALLS)
 
 
+def _pulls(traffic: Traffic, call: Call) -> bool:
+    mode = traffic.mode
+    pushed = mode.low_latency or traffic.plan.tuning.push_window
+    return call == "dispatch" or mode.zero_copy or not pushed
+
+
+def _nvlink_trips(traffic: Traffic, call: Call) -> int:
+    """One way each: a normal call's notify, the signal that rows are there, and a read if any."""
+    return (not traffic.mode.low_latency) + 1 + 2 * _pulls(traffic, call)
+
+
 def _bytes_on_request(traffic: Traffic, call: Call) -> float:
     """What a rank can have asked of its peers at one time. Pushes have no such limit."""
-    plan, mode = traffic.plan, traffic.mode
-    if call == "dispatch":
-        warps = warps_with(Role.RECEIVE, plan.dispatch_warps)
-        return MOVING.slot_bytes * (
-            plan.tuning.decode_sms * MOVING.workers if mode.low_latency else warps
-        )
-    if (mode.low_latency or plan.tuning.push_window) and not mode.zero_copy:
+    plan = traffic.plan
+    if not _pulls(traffic, call):
         return math.inf
-    # A worker's share is on request for about half of the time.
-    return plan.sms * plan.tuning.read_ahead_kib * 1024 / 2
+    if traffic.mode.low_latency:
+        return plan.tuning.decode_sms * MOVING.workers * MOVING.slot_bytes
+    if call == "dispatch":
+        return warps_with(Role.RECEIVE, plan.dispatch_warps) * MOVING.slot_bytes
+    return warps_with(Role.NODE_SUM, plan.combine_warps) * SUMMING.slot_bytes
 
 
 def _batches_a_warp(traffic: Traffic, call: Call) -> float:
@@ -100,7 +110,15 @@ def _batches_a_warp(traffic: Traffic, call: Call) -> float:
 
 def _sm_seconds(traffic: Traffic, call: Call) -> float:
     """A dispatch's loads hide behind its stores, and a combine's stores behind its loads."""
-    work, tuning = traffic.work(call), traffic.plan.tuning
-    moved = float((work.stored if call == "dispatch" else work.loaded).max())
-    seconds = moved / SM_RATES[call] + moved / traffic.row_bytes(call) * ROW_SECONDS[call]
-    return seconds / (tuning.decode_sms if traffic.mode.low_latency else tuning.sms)
+    plan, mode = traffic.plan, traffic.mode
+    if call == "combine":
+        rows = float(traffic.summed_rows.max())
+        seconds = rows * (plan.shape.row_bytes / SM_RATES[call] + ROW_SECONDS[call])
+        seconds *= FP8_SUMS_FACTOR if mode.fp8_sums else 1
+    else:
+        stored = float(traffic.work(call).stored.max())
+        seconds = stored / SM_RATES[call] + stored / traffic.row_bytes(call) * ROW_SECONDS[call]
+        if mode.cast and mode.format == "nvfp4":
+            values = float(traffic.tokens.max()) * plan.shape.hidden
+            seconds = max(seconds, values * NVFP4_VALUE_SECONDS)
+    return seconds / (plan.tuning.decode_sms if mode.low_latency else plan.sms)

@@ -110,6 +110,13 @@ class Traffic:
         # A row is staged once, and each rank pulls it.
         return Work(tokens * given + self._visits * size, (tokens + rows) * size, by_nic)
 
+    @property
+    def summed_rows(self) -> np.ndarray:
+        """The rows that each rank's SMs load in a combine."""
+        by_rail = 0 if self.mode.low_latency else self.rows("combine", "rail").received
+        rows: np.ndarray = self.expert_rows + self._sums.received + by_rail
+        return rows
+
     def memory_bytes(self, call: Call) -> float:
         """Reads plus writes, over all ranks."""
         return float(sum(part.sum() for part in self.work(call)))

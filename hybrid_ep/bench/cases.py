@@ -173,10 +173,13 @@ class Catalogue:
         for case in self._table():
             if case.sms == 4:
                 yield replace(case, name=f"link_{case.operation}_4sm", links=delays)
-        yield Case("link_dispatch_2x4", "dispatch", wide, sms=2, nodes=2, weights=True, links=model)
+        yield replace(cast, name="link_dispatch_2x4", nodes=2)
+        yield replace(cast, name="link_dispatch_mxfp8_2x4", nodes=2, quantize="mxfp8")
+        yield replace(cast, name="link_dispatch_nvfp4_2x4", nodes=2, quantize="nvfp4")
         across = Case("link_combine_2x4", "combine", wide, sms=2, nodes=2, links=model)
         yield across
         yield replace(across, name="link_combine_fp8_2x4", fp8_sums=True)
+        yield replace(across, name="link_combine_fp8_2x4_4sm", fp8_sums=True, sms=4)
 
     def _decode(self) -> Iterator[Case]:
         models = [self.model] if self.model else map(Model.load, ("deepseek-v3", "kimi-k3"))

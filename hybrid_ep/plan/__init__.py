@@ -8,13 +8,21 @@ from hybrid_ep.plan.plan import Plan
 from hybrid_ep.plan.shape import Shape
 from hybrid_ep.plan.stages import Stage
 from hybrid_ep.plan.tuning import Tuning
-from hybrid_ep.plan.warps import LOW_LATENCY_SUMMING, MOVING, SUMMING, Geometry, WarpMap
+from hybrid_ep.plan.warps import (
+    LOW_LATENCY_SUMMING,
+    MOVING,
+    RAIL_SUMMING,
+    SUMMING,
+    Geometry,
+    WarpMap,
+)
 from hybrid_ep.plan.wire import Format, WireFormat
 from hybrid_ep.plan.workspace import Workspace
 
 __all__ = [
     "LOW_LATENCY_SUMMING",
     "MOVING",
+    "RAIL_SUMMING",
     "SCALE_GROUP",
     "SUMMING",
     "Cluster",

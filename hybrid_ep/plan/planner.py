@@ -12,8 +12,8 @@ _RING_BYTES = 128 << 20
 """Rings stay within this: on large clusters chunks shrink, and sums are pulled."""
 
 # A ring must cover its link's round trip, and also what the warps at its two ends have in hand
-# while their ranks drift apart. Across nodes a pulled ring feeds a longer path, and doubles.
-_PULLED_ROWS, _PUSHED_ROWS = 128, 576
+# while their ranks drift apart. Across nodes the combine ring feeds a longer path, and doubles.
+_PULLED_ROWS, _PUSHED_ROWS, _PUSHED_NARROW_ROWS = 128, 288, 512
 _CHUNKS_IN_HAND = 8
 _TOKENS_IN_HAND = 16
 _SHORTEST_WINDOW = 24
@@ -78,9 +78,11 @@ def _combine_ring(
     """A channel's rows for rank sums, and the window of tokens if that is enough to push them."""
     line = cluster.most_sources * _push_places(cluster, shape)
     enough = _SHORTEST_WINDOW * batch * line
-    rows = min(_PUSHED_ROWS * batch, _RING_BYTES // (sms * shape.row_bytes))
+    factor = batch * min(2, len(cluster.nodes))
+    rows = max(enough, factor * (_PUSHED_ROWS if batch == 1 else _PUSHED_NARROW_ROWS))
+    rows = min(rows, _RING_BYTES // (sms * shape.row_bytes))
     if rows < enough:
-        rows = _PULLED_ROWS * batch * min(2, len(cluster.nodes))
+        rows = factor * _PULLED_ROWS
     depth = _chosen(setting, max(rows, least_rows))
     return depth, depth // line if depth >= enough else 0
 

@@ -6,7 +6,7 @@ feature that would slow the other calls is a variant: a build of its own, made o
 
 from hybrid_ep.backend.cuda.link_model import link_share
 from hybrid_ep.jit import KernelSpec
-from hybrid_ep.plan import LOW_LATENCY_SUMMING, MOVING, SUMMING, Geometry, Plan, WarpMap, warps
+from hybrid_ep.plan import LOW_LATENCY_SUMMING, MOVING, RAIL_SUMMING, SUMMING, Geometry, Plan
 
 _REGISTERS = 65536
 _SOURCES = {
@@ -28,12 +28,10 @@ def is_unaligned(plan: Plan, variant: Variant = ()) -> bool:
     return plan.shape.hidden % (32 if BLOCK_SCALED in variant else 16) != 0
 
 
-def geometry(family: str) -> Geometry:
-    return {"combine": SUMMING, "low_latency_combine": LOW_LATENCY_SUMMING}.get(family, MOVING)
-
-
-def encode(warp_map: WarpMap, family: str) -> list[int]:
-    return warps.encode(warp_map, geometry(family))
+def geometry(plan: Plan, family: str) -> Geometry:
+    if family == "combine":
+        return RAIL_SUMMING if plan.has_rails else SUMMING
+    return LOW_LATENCY_SUMMING if family == "low_latency_combine" else MOVING
 
 
 def families(plan: Plan) -> tuple[str, ...]:
@@ -43,13 +41,14 @@ def families(plan: Plan) -> tuple[str, ...]:
 
 def kernel_spec(plan: Plan, family: str, arch: str, variant: Variant = ()) -> KernelSpec:
     """All but the transport's part."""
+    block = geometry(plan, family)
     defines = {
         "HEP_ITEM": plan.shape.dtype,
         "HEP_UNALIGNED": int(is_unaligned(plan, variant)),
         "HEP_MASKING": int(plan.cluster.maskable),
         "HEP_LINK_MODEL": int(link_share() is not None),
-        "HEP_WORKERS": geometry(family).workers,
-        "HEP_SLOT_BYTES": geometry(family).slot_bytes,
+        "HEP_WORKERS": block.workers,
+        "HEP_SLOT_BYTES": block.slot_bytes,
         "HEP_BYPASS_SCOPE": plan.tuning.bypass_scope,
         "HEP_NVLINK_SCOPE": plan.tuning.nvlink_scope,
         "HEP_RAIL_SCOPE": plan.tuning.rail_scope,
@@ -57,5 +56,5 @@ def kernel_spec(plan: Plan, family: str, arch: str, variant: Variant = ()) -> Ke
     }
     pairs = tuple((name, str(value)) for name, value in defines.items())
     # Launch bounds do not reach functions that are compiled apart, as they are for a device link.
-    registers = _REGISTERS // (32 * geometry(family).warps) // 8 * 8
+    registers = _REGISTERS // (32 * block.warps) // 8 * 8
     return KernelSpec(f"{_SOURCES[family]}.cu", arch, pairs, flags=(f"-maxrregcount={registers}",))

@@ -18,7 +18,7 @@ from hybrid_ep.backend.fault.blame import ProgressMonitor
 from hybrid_ep.backend.interface import Context
 from hybrid_ep.errors import ConfigError, Error, PeerError
 from hybrid_ep.jit import Launcher, Module
-from hybrid_ep.plan import Cluster, WarpMap, abi
+from hybrid_ep.plan import Cluster, WarpMap, abi, warps
 
 _HOST_GRACE = 5.0
 """Seconds that the host waits past the timeout, so that the kernel's better report comes first."""
@@ -91,13 +91,18 @@ class Runtime:
         return dict(zip(families, modules, strict=True))
 
     def _warp_map(self, warp_map: WarpMap, family: str) -> int:
-        return self.comms.table(families_module.encode(warp_map, family), torch.int32).data_ptr()
+        words = warps.encode(warp_map, families_module.geometry(self._context.plan, family))
+        return self.comms.table(words, torch.int32).data_ptr()
+
+    def _launcher(self, module: Module, family: str, blocks: int, comm: abi.DevComm) -> Launcher:
+        threads = 32 * families_module.geometry(self._context.plan, family).warps
+        return module.launcher(family, blocks, threads, abi.SHARED_BYTES, astuple(comm))
 
     def _queue(self, modules: dict[str, Module], comm: abi.DevComm, normal: bool) -> LaunchQueue:
         plan = self._context.plan
         prefix, blocks = ("", plan.sms) if normal else ("low_latency_", plan.tuning.decode_sms)
         kernels = [
-            _launcher(modules[family], family, blocks, comm)
+            self._launcher(modules[family], family, blocks, comm)
             for family in (f"{prefix}dispatch", f"{prefix}combine")
         ]
         # A started call beside a low-latency one could get only some of its SMs, and both hang.
@@ -122,7 +127,7 @@ class Runtime:
                 self.send_refusal(lane, next(self.report.call_ids))
                 raise
             self._variants[family, variant] = {
-                key: _launcher(module, family, queue.channels, queue.comm)
+                key: self._launcher(module, family, queue.channels, queue.comm)
                 for key, queue in queues.items()
             }
         return self._variants[family, variant]
@@ -215,8 +220,3 @@ class Runtime:
         """Read from the device, which alone knows of graph replays and of a stalled stream."""
         epochs = self._gpu.read_now(self.comms.epochs)[:, 0].tolist()
         return sum((epoch - self._first_epoch) % 2**64 for epoch in epochs)
-
-
-def _launcher(module: Module, family: str, blocks: int, comm: abi.DevComm) -> Launcher:
-    threads = 32 * families_module.geometry(family).warps
-    return module.launcher(family, blocks, threads, abi.SHARED_BYTES, astuple(comm))
