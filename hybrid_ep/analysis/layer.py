@@ -22,7 +22,8 @@ _LAUNCH_SECONDS = 8e-6
 _HOST_SECONDS = 650e-6
 """What the host takes to launch one wave's transfers and GEMMs, on the bench's virtual machine."""
 _WORTHWHILE = 0.98
-"""More waves or more SMs must bring the time below this part of what it is without them."""
+"""More waves must bring the time below this part of what it is without them."""
+_AS_FAST = 0.999
 _TRANSFER_SMS = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 
@@ -76,7 +77,7 @@ def transfer_sms(traffic: Traffic, topology: Topology, inner: int, sms: int) -> 
     costs = {}
     for count in [count for count in _TRANSFER_SMS if 2 * count <= sms] or [1]:
         costs[count] = schedule(on_sms(traffic, topology, count), topology, inner, sms).cost
-    return min(count for count, cost in costs.items() if _WORTHWHILE * cost <= min(costs.values()))
+    return min(count for count, cost in costs.items() if _AS_FAST * cost <= min(costs.values()))
 
 
 def as_planned(traffic: Traffic, topology: Topology, inner: int) -> tuple[int, Schedule]:
