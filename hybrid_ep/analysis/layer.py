@@ -23,7 +23,8 @@ _HOST_SECONDS = 650e-6
 """What the host takes to launch one wave's transfers and GEMMs, on the bench's virtual machine."""
 _WORTHWHILE = 0.98
 """More waves must bring the time below this part of what it is without them."""
-_AS_FAST = 0.999
+_AS_FAST = 0.997
+"""The same for more SMs."""
 _TRANSFER_SMS = (2, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 
 

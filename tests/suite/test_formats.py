@@ -42,7 +42,14 @@ def check_shape(world, hidden, dtype):
             for mine in trip.oracle.inputs:
                 mine.x.copy_(hard_rows(hidden, dtype))
             trip.x.copy_(mine.x)
-            trip.check_dispatch(trip.dispatch())
+            got = trip.dispatch()
+            trip.check_dispatch(got)
+            if options is FORMATS["mxfp8"]:
+                sums, due = (
+                    trip.combine(got, quantize="fp8"),
+                    trip.oracle.combined(rig.rank, fp8=True),
+                )
+                torch.testing.assert_close(sums.cpu(), due, rtol=0, atol=0, equal_nan=True)
 
 
 @one_build
@@ -253,28 +260,3 @@ def test_fp8_sums_from_a_zero_copy_buffer(world, mode):
     got = trip.dispatch()
     y = rig.ep.combine_buffer(got.handle).copy_(trip.answers(got))
     trip.check_combine(rig.ep.combine(y, got.handle, quantize="fp8"), fp8=True)
-
-
-def check_hard_sums(world, hidden, dtype):
-    rig = Rig(world, fresh=True, hidden=hidden, dtype=dtype, max_tokens=8, decode_tokens=8, top_k=2)
-    for mode in ("grouped", "grouped-decode"):
-        trip = Trip(rig, 11, 8, **MODES[mode])
-        for mine in trip.oracle.inputs:
-            mine.x.copy_(hard_rows(hidden, dtype))
-        out = trip.combine(trip.dispatch(), quantize="fp8")
-        expected = trip.oracle.combined(rig.rank, fp8=True)
-        torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
-
-
-@one_build
-@pytest.mark.parametrize("hidden", [1, 1133])
-def test_fp8_sums_of_hard_values_in_odd_rows(world, hidden):
-    check_hard_sums(world, hidden, torch.bfloat16)
-
-
-@any_build
-@pytest.mark.parametrize(
-    ("hidden", "dtype"), [(7168, "bfloat16"), (2880, "float16"), (4128, "float32")]
-)
-def test_fp8_sums_of_hard_values_in_every_dtype(world, hidden, dtype):
-    check_hard_sums(world, hidden, getattr(torch, dtype))
