@@ -112,8 +112,9 @@ def soaked(world, rounds):
 
 
 def test_the_soak_passes_with_every_feature(world):
-    result = soaked(world, 32)
-    assert (result["status"], result["rounds"], result["faults"]) == ("passed", 32, 0), result
+    rounds = 48 if world.bed.cuda else 32  # The first replay is each executor's third batch.
+    result = soaked(world, rounds)
+    assert (result["status"], result["rounds"], result["faults"]) == ("passed", rounds, 0), result
     used = result["rounds_with"]
     assert bool(used.pop("graph")) == (world.bed.cuda and world.bed.has_kernels)
     assert all(used.values()) and result["tokens_checked"] > 32 * world.size

@@ -183,11 +183,18 @@ def test_a_backend_that_knows_only_fp8(world):
 
 @pytest.mark.only(when=lambda bed: bed.cuda and bed.has_kernels)
 def test_a_graph_reads_the_global_scale_at_each_replay(world):
-    """The capture is the variant's first use, as it is in a server that makes no eager call."""
+    """On one node the capture is the variant's first use, as in a server with no eager call."""
     rig, scale = Rig(world, fresh=True), torch.tensor(1.0, device=world.device)
     Trip(rig, 9, **MODES["batched-decode"]).run()
     options = {"quantize": "nvfp4", "global_scale": scale, "scale_layout": "swizzled"}
     trip, graph = Trip(rig, 9, **options, **MODES["batched-decode"]), torch.cuda.CUDAGraph()
+    if world.bed.nodes > 1:
+        with (
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
+            pytest.raises(InputError, match="once before"),
+        ):
+            trip.dispatch()
+        trip.check_dispatch(trip.dispatch())
     with torch.no_grad(), torch.cuda.graph(graph):
         got = trip.dispatch()
     for value in (0.013, 0.5):

@@ -14,8 +14,9 @@ TORCHRUN += ["--nproc-per-node=2"]
 
 
 @pytest.fixture(autouse=True)
-def on_cpu(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def on_cpu(request, monkeypatch):
+    if "bed" not in request.fixturenames:  # Its ranks may need the GPU.
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def command(capfd, monkeypatch, *words):

@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 from hybrid_ep.backend.cuda.prepared import CudaDispatch
+from hybrid_ep.runtime.capture import capturing
 from hybrid_ep.runtime.torch_compat import empty_on
 
 
@@ -63,6 +64,10 @@ def _allocating_by_torch():
     allocate = CudaDispatch._allocate
 
     def replacement(self, routing, *arguments):
-        return allocate(self, routing, *arguments[:-1], empty_on(routing.counts.device))
+        device = routing.counts.device
+        outputs = allocate(self, routing, *arguments[:-1], empty_on(device))
+        if device.type == "cuda" and not capturing():
+            torch.cuda.current_stream().synchronize()  # A started call's stream would not wait.
+        return outputs
 
     return replacement

@@ -13,8 +13,8 @@ from hybrid_ep.jit import KernelSpec, Module, build, find_compiler
 from hybrid_ep.runtime.driver import api, call, on_device
 from hybrid_ep.runtime.torch_compat import (
     Empty,
+    Size,
     current_gpu,
-    empty_on,
     empty_on_current,
     raw_stream,
 )
@@ -26,7 +26,7 @@ Checkpoint = Callable[[int, bool], None]
 class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device, self._index = device, device.index
-        self._empty, self._empty_from_afar = empty_on_current(device), empty_on(device)
+        self._empty = empty_on_current(device)
         self.arch = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         self.sms = torch.cuda.get_device_properties(device).multi_processor_count
         # High priority, so that a started transfer does not queue behind the caller's GEMMs.
@@ -75,6 +75,11 @@ class Gpu:
     def allocator(self) -> Empty:
         """Allocates on this GPU, until the caller next chooses a device."""
         return self._empty if current_gpu() == self._index else self._empty_from_afar
+
+    def _empty_from_afar(self, size: Size, strides: Size, dtype: torch.dtype) -> torch.Tensor:
+        """Not `torch.empty`, whose fill in the deterministic mode would race a started call."""
+        with torch.cuda.device(self._index):
+            return self._empty(size, strides, dtype)
 
     def read_now(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host copy that does not wait for the caller's streams, which may be stuck."""

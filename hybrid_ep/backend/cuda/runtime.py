@@ -133,7 +133,13 @@ class Runtime:
         return self._variants[family, variant]
 
     def _load_variant(self, family: str, variant: Variant) -> Module:
-        spec = families_module.kernel_spec(self._context.plan, family, self._gpu.arch, variant)
+        plan = self._context.plan
+        if plan.has_rails and self._gpu.capturing():
+            raise ConfigError(
+                "across nodes, a graph's capture cannot load the kernels of MXFP8, NVFP4 or FP8 "
+                "sums: run the same calls once before capturing"
+            )
+        spec = families_module.kernel_spec(plan, family, self._gpu.arch, variant)
         (module,) = self._gpu.load([self._linked.specialise(spec)])
         self._resources.callback(module.unload)
         self._linked.attach(module)
