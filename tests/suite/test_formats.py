@@ -189,10 +189,8 @@ def test_a_graph_reads_the_global_scale_at_each_replay(world):
     options = {"quantize": "nvfp4", "global_scale": scale, "scale_layout": "swizzled"}
     trip, graph = Trip(rig, 9, **options, **MODES["batched-decode"]), torch.cuda.CUDAGraph()
     if world.bed.nodes > 1:
-        with (
-            torch.cuda.graph(torch.cuda.CUDAGraph()),
-            pytest.raises(InputError, match="once before"),
-        ):
+        refused = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(refused), pytest.raises(ConfigError, match="once before capturing"):
             trip.dispatch()
         trip.check_dispatch(trip.dispatch())
     with torch.no_grad(), torch.cuda.graph(graph):
