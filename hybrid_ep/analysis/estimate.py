@@ -16,10 +16,10 @@ from hybrid_ep.topology import Topology
 # halfway between a weighted and an unweighted call.
 SM_RATES = {"dispatch": 49.5e9, "combine": 77e9}
 ROW_SECONDS = {"dispatch": 16e-9, "combine": 18e-9}
-FP8_SUMS_FACTOR = 2.0
+FP8_SUMS_FACTOR = 2.15
 """How much longer a combine's SMs take with FP8 sums."""
-NVFP4_VALUE_SECONDS = 0.21e-9
-"""An SM's time to cast one value. The other casts hide behind a dispatch's stores."""
+CAST_SECONDS = {("nvfp4", False): 0.21e-9, ("mxfp8", True): 0.5e-9, ("nvfp4", True): 0.72e-9}
+"""A dispatching SM's time for a value, by format and whether it has rails. Other casts hide."""
 CALL_SECONDS = 20e-6
 """A launch, and the work on notifies and routes. It is half of a round trip of one token."""
 POST_SECONDS = 7e-6
@@ -118,7 +118,8 @@ def _sm_seconds(traffic: Traffic, call: Call) -> float:
     else:
         stored = float(traffic.work(call).stored.max())
         seconds = stored / SM_RATES[call] + stored / traffic.row_bytes(call) * ROW_SECONDS[call]
-        if mode.cast and mode.format == "nvfp4":
+        if mode.cast and mode.format:
             values = float(traffic.tokens.max()) * plan.shape.hidden
-            seconds = max(seconds, values * NVFP4_VALUE_SECONDS)
+            rails = plan.has_rails and not mode.low_latency
+            seconds = max(seconds, values * CAST_SECONDS.get((mode.format, rails), 0))
     return seconds / (plan.tuning.decode_sms if mode.low_latency else plan.sms)
