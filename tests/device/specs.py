@@ -18,7 +18,7 @@ def spec_for(
     dtype="bfloat16",
     bypass="gpu",
     masking=False,
-    variant=(),
+    block_scaled=False,
 ):
     nodes = 1 if transport == "none" else 2
     topology = Topology(
@@ -27,5 +27,5 @@ def spec_for(
     cluster = Cluster((4,) * nodes, maskable=masking)
     plan = make_plan(topology, cluster, Shape(64, 8, 2, 16, 4, dtype=dtype))
     assert families(plan) == FAMILIES
-    spec = kernel_spec(plan, family, arch, variant)
+    spec = kernel_spec(plan, family, arch, block_scaled)
     return replace(spec, defines=(*spec.defines, ("HEP_TRANSPORT", f'"transport/{transport}.cuh"')))

@@ -2,7 +2,6 @@
 
 import pytest
 
-from hybrid_ep.backend.cuda.families import BLOCK_SCALED
 from hybrid_ep.backend.cuda.transport.nvshmem import link_nvshmem
 from hybrid_ep.errors import ConfigError
 from hybrid_ep.jit import KernelSpec, build
@@ -13,20 +12,20 @@ from tests.support.soft_nic.installs import install
 
 
 @pytest.mark.parametrize(
-    ("transport", "arch", "dtype", "nvshmem", "variant"),
+    ("transport", "arch", "dtype", "nvshmem", "block_scaled"),
     [
-        ("none", "sm_90", "bfloat16", None, ()),
-        ("none", "sm_100", "float16", None, (BLOCK_SCALED,)),
-        ("ibgda", "sm_90", "float32", None, (BLOCK_SCALED,)),
-        ("ibgda", "sm_100", "bfloat16", None, ()),
-        ("nvshmem", "sm_90", "bfloat16", "3.4.5", ()),
-        ("nvshmem", "sm_100", "bfloat16", "3.7.2", ()),
+        ("none", "sm_90", "bfloat16", None, False),
+        ("none", "sm_100", "float16", None, True),
+        ("ibgda", "sm_90", "float32", None, True),
+        ("ibgda", "sm_100", "bfloat16", None, False),
+        ("nvshmem", "sm_90", "bfloat16", "3.4.5", False),
+        ("nvshmem", "sm_100", "bfloat16", "3.7.2", False),
     ],
 )
-def test_every_family_compiles(transport, arch, dtype, nvshmem, variant):
+def test_every_family_compiles(transport, arch, dtype, nvshmem, block_scaled):
     masking = transport == "ibgda"  # test_ptx.py builds that transport without.
     specs = [
-        spec_for(family, transport, arch, dtype, masking=masking, variant=variant)
+        spec_for(family, transport, arch, dtype, masking=masking, block_scaled=block_scaled)
         for family in FAMILIES
     ]
     if nvshmem:

@@ -183,7 +183,7 @@ def test_a_backend_that_knows_only_fp8(world):
 
 @pytest.mark.only(when=lambda bed: bed.cuda and bed.has_kernels)
 def test_a_graph_reads_the_global_scale_at_each_replay(world):
-    """On one node the capture is the variant's first use, as in a server with no eager call."""
+    """On one node the capture is the build's first use, as in a server with no eager call."""
     rig, scale = Rig(world, fresh=True), torch.tensor(1.0, device=world.device)
     Trip(rig, 9, **MODES["batched-decode"]).run()
     options = {"quantize": "nvfp4", "global_scale": scale, "scale_layout": "swizzled"}

@@ -1,7 +1,8 @@
 """The kernel families, and what each is compiled for.
 
-Shapes are arguments, not template parameters, so one build serves all but unaligned rows. A
-feature that would slow the other calls is a variant: a build of its own, made on first use.
+Shapes are arguments, not template parameters, so one build serves all but unaligned rows.
+MXFP8, NVFP4 and FP8 sums would slow the other calls, so they have a `block_scaled` build of their
+own, made on first use.
 """
 
 from hybrid_ep.backend.cuda.link_model import link_share
@@ -16,16 +17,10 @@ _SOURCES = {
     "low_latency_combine": "low_latency/combine",
 }
 
-Variant = tuple[str, ...]
-"""The macros that a build sets, of those below. The plain one sets none."""
-BLOCK_SCALED = "HEP_BLOCK_SCALED"
-"""Dispatches MXFP8 and NVFP4, and combines with FP8 sums."""
-_FEATURES = (BLOCK_SCALED,)
 
-
-def is_unaligned(plan: Plan, variant: Variant = ()) -> bool:
+def is_unaligned(plan: Plan, block_scaled: bool = False) -> bool:
     """Whether some form of a row, cast too, is no multiple of the 16 bytes that TMA needs."""
-    return plan.shape.hidden % (32 if BLOCK_SCALED in variant else 16) != 0
+    return plan.shape.hidden % (32 if block_scaled else 16) != 0
 
 
 def geometry(plan: Plan, family: str) -> Geometry:
@@ -39,12 +34,12 @@ def families(plan: Plan) -> tuple[str, ...]:
     return (*normal, "low_latency_dispatch", "low_latency_combine") if plan.decode else normal
 
 
-def kernel_spec(plan: Plan, family: str, arch: str, variant: Variant = ()) -> KernelSpec:
+def kernel_spec(plan: Plan, family: str, arch: str, block_scaled: bool = False) -> KernelSpec:
     """All but the transport's part."""
     block = geometry(plan, family)
     defines = {
         "HEP_ITEM": plan.shape.dtype,
-        "HEP_UNALIGNED": int(is_unaligned(plan, variant)),
+        "HEP_UNALIGNED": int(is_unaligned(plan, block_scaled)),
         "HEP_MASKING": int(plan.cluster.maskable),
         "HEP_LINK_MODEL": int(link_share() is not None),
         "HEP_WORKERS": block.workers,
@@ -52,7 +47,7 @@ def kernel_spec(plan: Plan, family: str, arch: str, variant: Variant = ()) -> Ke
         "HEP_BYPASS_SCOPE": plan.tuning.bypass_scope,
         "HEP_NVLINK_SCOPE": plan.tuning.nvlink_scope,
         "HEP_RAIL_SCOPE": plan.tuning.rail_scope,
-        **{feature: int(feature in variant) for feature in _FEATURES},
+        "HEP_BLOCK_SCALED": int(block_scaled),
     }
     pairs = tuple((name, str(value)) for name, value in defines.items())
     # Launch bounds do not reach functions that are compiled apart, as they are for a device link.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hybrid_ep.backend.cuda.families import BLOCK_SCALED, Variant, is_unaligned
+from hybrid_ep.backend.cuda.families import is_unaligned
 from hybrid_ep.backend.cuda.gpu import Gpu
 from hybrid_ep.backend.cuda.queues import AT, LaunchQueue
 from hybrid_ep.backend.cuda.routes import Route
@@ -32,11 +32,11 @@ class _CudaCall:
     """`_template` is a `KernelArgs` as a list, still without tensors, counts and a turn."""
 
     def __init__(
-        self, context: Context, runtime: Runtime, gpu: Gpu, args: KernelArgs, variant: Variant = ()
+        self, context: Context, runtime: Runtime, gpu: Gpu, args: KernelArgs, block_scaled: bool
     ) -> None:
         self._runtime, self._gpu = runtime, gpu
         self._report, self._queues = runtime.report, runtime.queues
-        self._alignment = 1 if is_unaligned(context.plan, variant) else 16
+        self._alignment = 1 if is_unaligned(context.plan, block_scaled) else 16
         self._template: list[int] = list(abi.words_of(args))
 
     def _aligned(self, rows: Tensor, args: list[int]) -> Tensor:
@@ -69,9 +69,9 @@ class CudaDispatch(_CudaCall):
             args.fp8 = fp8.cast * abi.CAST | fp8.round_scale * abi.ROUND_SCALE
             args.fp8 |= output_spec.packs_scales * abi.PACK_SCALES | fp8.swizzled * abi.SWIZZLE
             args.fp8 |= (fp8.format == "nvfp4") * abi.NVFP4
-        variant = () if fp8 is None or fp8.format == "fp8" else (BLOCK_SCALED,)
-        super().__init__(context, runtime, gpu, args, variant)
-        self._kernels = runtime.launchers("dispatch", variant, call.turn.lane)
+        block_scaled = fp8 is not None and fp8.format != "fp8"
+        super().__init__(context, runtime, gpu, args, block_scaled)
+        self._kernels = runtime.launchers("dispatch", block_scaled, call.turn.lane)
         self._buffers, self._is_fp8 = runtime.buffers.by_address["dispatch"], fp8 is not None
         self._item_bytes = 0 if call.x is None else call.x.itemsize
         self._experts = experts = output_spec.experts
@@ -265,8 +265,10 @@ class CudaDispatch(_CudaCall):
 class CudaCombine(_CudaCall):
     def __init__(self, context: Context, runtime: Runtime, gpu: Gpu, call: CombineCall) -> None:
         shape, layout = context.plan.shape, call.routing.spec.layout
-        wire = WireFormat.of(shape, rows=call.y is not None, weights=call.values is not None)
-        wire, variant = (WireFormat.of_fp8_sums(shape), (BLOCK_SCALED,)) if call.fp8 else (wire, ())
+        if call.fp8:
+            wire = WireFormat.of_fp8_sums(shape)
+        else:
+            wire = WireFormat.of(shape, rows=call.y is not None, weights=call.values is not None)
         args = KernelArgs(
             phases=abi.WHOLE_CALL,
             warp_map=runtime.combine_warp_map,
@@ -278,8 +280,8 @@ class CudaCombine(_CudaCall):
             args.phases |= abi.WEIGH
         if call.sum_slots:
             args.phases |= abi.SUM_SLOTS
-        super().__init__(context, runtime, gpu, args, variant)
-        self._kernels = runtime.launchers("combine", variant, call.turn.lane)
+        super().__init__(context, runtime, gpu, args, call.fp8)
+        self._kernels = runtime.launchers("combine", call.fp8, call.turn.lane)
         # Where the ranks cast their sums, no reader takes a row as it lies.
         self._in_place = not call.fp8 or (context.plan.has_rails and call.turn.lane is None)
         self._hidden, self._top_k, self._dtype = shape.hidden, shape.top_k, context.dtype

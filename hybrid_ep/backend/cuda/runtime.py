@@ -8,7 +8,6 @@ import torch
 from hybrid_ep.backend.cuda import families as families_module
 from hybrid_ep.backend.cuda.buffers import ZeroCopyBuffers
 from hybrid_ep.backend.cuda.dev_comm import DevComms
-from hybrid_ep.backend.cuda.families import Variant
 from hybrid_ep.backend.cuda.faults import STEPS, Counts, HostReport
 from hybrid_ep.backend.cuda.gpu import Gpu
 from hybrid_ep.backend.cuda.placements import Placements
@@ -36,7 +35,7 @@ class Runtime:
         self._broken: PeerError | None = None
         self._healthy = False
         self.placements = Placements(gpu)
-        self._variants: dict[tuple[str, Variant], Launchers] = {}
+        self._block_scaled: dict[str, Launchers] = {}
         with ExitStack() as self._resources:
             self._open(transport_type)
             self._resources = self._resources.pop_all()
@@ -109,37 +108,37 @@ class Runtime:
         forks = normal and plan.sms + plan.tuning.decode_sms * bool(plan.decode) <= self._gpu.sms
         return LaunchQueue(self._gpu, kernels, comm, blocks, normal, forks)
 
-    def launchers(self, call: str, variant: Variant, lane: int | None) -> Launchers:
+    def launchers(self, call: str, block_scaled: bool, lane: int | None) -> Launchers:
         """Those of "dispatch" or "combine", for the protocol of `lane`.
 
-        A variant is built on first use, which is local. If that fails, this rank refuses its turn.
+        A block-scaled one is built on first use, locally. If that fails, the rank refuses its turn.
         """
         queues = {
             key: queue for key, queue in self.queues.items() if queue.normal == (lane is None)
         }
-        if not variant:
+        if not block_scaled:
             return {key: getattr(queue, call) for key, queue in queues.items()}
         family = call if lane is None else f"low_latency_{call}"
-        if (family, variant) not in self._variants:
+        if family not in self._block_scaled:
             try:
-                module = self._load_variant(family, variant)
+                module = self._load_block_scaled(family)
             except Error:
                 self.send_refusal(lane, next(self.report.call_ids))
                 raise
-            self._variants[family, variant] = {
+            self._block_scaled[family] = {
                 key: self._launcher(module, family, queue.channels, queue.comm)
                 for key, queue in queues.items()
             }
-        return self._variants[family, variant]
+        return self._block_scaled[family]
 
-    def _load_variant(self, family: str, variant: Variant) -> Module:
+    def _load_block_scaled(self, family: str) -> Module:
         plan = self._context.plan
         if plan.has_rails and self._gpu.capturing():
             raise ConfigError(
                 "across nodes, a graph's capture cannot load the kernels of MXFP8, NVFP4 or FP8 "
                 "sums: run the same calls once before capturing"
             )
-        spec = families_module.kernel_spec(plan, family, self._gpu.arch, variant)
+        spec = families_module.kernel_spec(plan, family, self._gpu.arch, block_scaled=True)
         (module,) = self._gpu.load([self._linked.specialise(spec)])
         self._resources.callback(module.unload)
         self._linked.attach(module)
