@@ -19,6 +19,7 @@ from hybrid_ep.executor.handle import Dispatched, Handle, Pending
 from hybrid_ep.executor.side import IN_ORDER, Mark, SideStream
 from hybrid_ep.executor.turns import Turns
 from hybrid_ep.executor.validate import DispatchArgs, as_rows
+from hybrid_ep.plan.plan import fits_side_stream
 from hybrid_ep.plan.waves import MOST_WAVES, wave_sizes
 from hybrid_ep.runtime.tensors import as_plain, is_plain
 from hybrid_ep.runtime.torch_compat import outside_graph
@@ -208,12 +209,11 @@ def check_waves(waves: object) -> None:
 
 
 def side_of(ep: "Executor") -> SideStream:
-    """A transfer beside a low-latency call needs room for both, or each might get half its SMs."""
     if ep._side is None:
-        ep._side, plan = IN_ORDER, ep.plan
+        ep._side = IN_ORDER
         if ep.device.type == "cuda":
             room = torch.cuda.get_device_properties(ep.device).multi_processor_count
-            if plan.sms + plan.tuning.decode_sms * bool(plan.decode) <= room:
+            if fits_side_stream(ep.plan, room):
                 ep._side = SideStream(torch.cuda.Stream(ep.device, priority=-1))
     return ep._side
 

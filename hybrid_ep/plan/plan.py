@@ -71,3 +71,11 @@ class Plan:
                 title = "" if number else call
                 lines.append(f"{title:<9}{stage.name:<12}{stage.link:<8}{stage.does}")
         return "\n".join(lines)
+
+
+def fits_side_stream(plan: Plan, gpu_sms: int) -> bool:
+    """Whether a normal call may leave the caller's stream, and so meet a low-latency one.
+
+    Without room for both, each could get only some of its SMs, and both would hang.
+    """
+    return plan.sms + plan.tuning.decode_sms * bool(plan.decode) <= gpu_sms

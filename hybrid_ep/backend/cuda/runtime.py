@@ -18,6 +18,7 @@ from hybrid_ep.backend.interface import Context
 from hybrid_ep.errors import ConfigError, Error, PeerError
 from hybrid_ep.jit import Launcher, Module
 from hybrid_ep.plan import Cluster, WarpMap, abi, warps
+from hybrid_ep.plan.plan import fits_side_stream
 
 _HOST_GRACE = 5.0
 """Seconds that the host waits past the timeout, so that the kernel's better report comes first."""
@@ -104,8 +105,7 @@ class Runtime:
             self._launcher(modules[family], family, blocks, comm)
             for family in (f"{prefix}dispatch", f"{prefix}combine")
         ]
-        # A started call beside a low-latency one could get only some of its SMs, and both hang.
-        forks = normal and plan.sms + plan.tuning.decode_sms * bool(plan.decode) <= self._gpu.sms
+        forks = normal and fits_side_stream(plan, self._gpu.sms)
         return LaunchQueue(self._gpu, kernels, comm, blocks, normal, forks)
 
     def launchers(self, call: str, block_scaled: bool, lane: int | None) -> Launchers:
