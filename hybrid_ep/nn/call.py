@@ -16,6 +16,7 @@ from hybrid_ep.nn.gemms import Path, path_for, sms_of
 from hybrid_ep.nn.local import Matrices
 from hybrid_ep.nn.replicas import Spares
 from hybrid_ep.nn.replicas.passes import slots_for
+from hybrid_ep.nn.replicas.spares import Slots
 from hybrid_ep.runtime.tensors import as_plain
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -43,7 +44,7 @@ class Call(NamedTuple):
     sms: int
     scale: float
     routing: dict[str, Any]
-    spares: int
+    slots: Slots | None
 
 
 def prepare(
@@ -74,11 +75,11 @@ def prepare(
         "placement": placement,
     }
     sms = sms_of(ep.device) if options.sms is None else options.sms
-    call = Call(ep, path, options.gate, sms, options.scale, routing, spares)
-    matrices = _widened(matrices, path.inner, options.gate)
+    matrices, slots = _widened(matrices, path.inner, options.gate), None
     if spares:
-        ids = as_plain("topk_ids", ids)
-        Spares.check_call(ep, slots_for(spares, matrices), ids, placement)
+        ids, slots = as_plain("topk_ids", ids), slots_for(spares, matrices)
+        Spares.check_call(ep, slots, ids, placement)
+    call = Call(ep, path, options.gate, sms, options.scale, routing, slots)
     return call, (x, ids, weights), matrices
 
 

@@ -25,7 +25,7 @@ from hybrid_ep.nn.gemms import Gemms
 from hybrid_ep.nn.overlap import Overlap
 from hybrid_ep.nn.plain import PlainGemms
 from hybrid_ep.nn.replicas import Spares
-from hybrid_ep.nn.replicas.passes import Filled, Replicas, forward_turns, slots_for, spares_in_call
+from hybrid_ep.nn.replicas.passes import Filled, Replicas, forward_turns, spares_in_call
 from hybrid_ep.plan.waves import wave_sizes
 from hybrid_ep.runtime.tensors import as_plain
 
@@ -48,16 +48,18 @@ class _Layer(torch.autograd.Function):
     def forward(ctx: Any, call: Call, overlap: Overlap, tracked: bool, *tensors: Any) -> Tensor:
         (ids, x, weights), matrices = tensors[:3], local.Matrices(*tensors[3:])
         ep, routing, keep = call.ep, call.routing, tracked and any(ctx.needs_input_grad)
-        if call.spares:
-            Spares.of(ep, slots_for(call.spares, matrices))
+        count = 0
+        if call.slots is not None:
+            count = call.slots.number
+            Spares.of(ep, call.slots)
         fixed = routing["max_rows"] is not None or routing["low_latency"]
-        spares = spares_in_call(ep, call.spares, fixed)
+        spares = spares_in_call(ep, count, fixed)
         replicas = filled = None
         waves: list[_Wave] = []
         saved: list[Tensor | None] = []
         with Turns(forward_turns(ep, spares, overlap.waves), routing["low_latency"]) as turns:
             if spares is not None:
-                replicas = Replicas(spares, ep, turns, ids, routing["placement"], call.spares)
+                replicas = Replicas(spares, ep, turns, ids, routing["placement"], count)
                 ids, routing = replicas.ids, routing | {"placement": replicas.placement}
             side = _side(call, overlap.waves > 1 or replicas is not None)
             args = DispatchArgs(x, ids, weights, **routing)
@@ -76,7 +78,7 @@ class _Layer(torch.autograd.Function):
             out = trip.finish()
         if keep:
             ctx.call, ctx.overlap, ctx.waves = call, overlap, waves
-            ctx.replicas = replicas if call.spares else None
+            ctx.replicas = replicas if count else None
             ctx.save_for_backward(*saved, *matrices)
         return out.detach()  # Autograd would forbid changing it in place, if it were a view.
 
