@@ -248,15 +248,15 @@ class TorchBackend(Maskable):
         weights = None if weights is None else weights.reshape(-1)
         add_up = partial(route.permutation.summation, y, weights=weights)
         for hop in reversed(route.hops):
-            back = self._back_as_fp8 if call.fp8 and hop is route.hops[0] else self._back
-            add_up = partial(hop.summation, back(hop, y, add_up))
+            if call.fp8 and hop is route.hops[0]:
+                sums = self._back_as_fp8(hop, y, add_up)
+            else:
+                sums = hop.back(self._link, y, add_up)
+            add_up = partial(hop.summation, sums)
             self._count_rows("combine", hop.sends)
         out = y.new_empty((call.routing.tokens, y.shape[1])) if call.out is None else call.out
         add_up(out, bias=call.bias)
         return out
-
-    def _back(self, hop: Hop, y: torch.Tensor, add_up: Answer) -> torch.Tensor:
-        return hop.back(self._link, y, add_up)
 
     def _back_as_fp8(self, hop: Hop, y: torch.Tensor, add_up: Answer) -> torch.Tensor:
         """The sums cross as MXFP8, each with its scales after it, and come out as float32."""
