@@ -1,6 +1,8 @@
 """The layer in waves. `--rounds` sets the length of its soak."""
 
+import os
 import random
+import signal
 from functools import partial
 from unittest import mock
 
@@ -118,6 +120,26 @@ def test_a_peer_that_stalls_while_a_gemm_waits_for_its_wave(world):
             ep.check()
         assert stalled in caught.value.ranks
     world.gather(None)
+
+
+def lose_a_rank(world, victim, backward):
+    """The victim dies at its first GEMM of a pass, with the second wave yet to travel."""
+    Problem(world.executor(), tokens=[9]).run(waves=2)  # Whatever is slow the first time is done.
+    problem = Problem(world.executor(timeout=3), tokens=[9])
+    if world.rank == victim:
+        owner, name = (local.Backward, "add") if backward else (local, "forward")
+        setattr(owner, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(PeerError) as caught:
+        problem.step(waves=2)
+        problem.ep.check()
+    assert caught.value.ranks == [victim], caught.value
+
+
+@pytest.mark.beds("torch:2x2", "emulated:1x3")
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_peer_that_dies_between_waves(ranks, backward):
+    ranks.start(lose_a_rank, 2, backward)
+    ranks.results(lost=[2])
 
 
 @pytest.mark.only(when=lambda bed: bed.cuda and bed.has_kernels)
