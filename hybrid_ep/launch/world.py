@@ -14,6 +14,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+# Imported once there is a default group, it would keep that for ever, as a default argument. Gloo's
+# threads would then outlive `join`, and can abort the interpreter as it exits.
+import torch.distributed.nn
+
 from hybrid_ep.errors import ConfigError
 from hybrid_ep.launch.job import JobRank, meeting_point
 from hybrid_ep.topology import Topology

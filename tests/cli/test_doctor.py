@@ -49,6 +49,19 @@ def test_a_backend_that_the_file_names_must_work(doctor):
     assert "unknown backend 'nccl'" in doctor("--backend", "nccl")[2]
 
 
+def test_a_jobs_group_ends_before_its_process(tmp_path):
+    """Otherwise its threads may still want the interpreter as that exits, which aborts the rank."""
+    (tmp_path / "job.py").write_text(
+        "import weakref, torch.distributed as dist\n"
+        "from hybrid_ep.launch.launcher import launch\n"
+        "def work(world):\n"
+        "    import hybrid_ep.doctor.ranks\n"
+        "    return weakref.ref(dist.group.WORLD)\n"
+        "print(launch(work)() is None)\n"
+    )
+    assert python(*TORCHRUN, tmp_path / "job.py").count("True") == 2
+
+
 def test_under_torchrun_rows_cross_the_links(tmp_path):
     Topology(nodes=2, ranks_per_node=1, backend="torch").save(tmp_path / "two.yaml")
     (tmp_path / "patient.py").write_text(
