@@ -69,8 +69,7 @@ class Traffic:
         self._forwarders = np.empty((cluster.ranks, len(cluster.nodes)), dtype=np.int64)
         for rank, node in enumerate(cluster.node_of):
             self._forwarders[cluster.sources(rank), node] = rank
-        casts_on_ranks = self.row_bytes("combine", "nvlink") != WireFormat.of(plan.shape).nbytes
-        self._reads_in_place = mode.zero_copy and not casts_on_ranks
+        self._reads_in_place = mode.zero_copy and not self._has_fp8_sums("nvlink")
         self._prepare_notify()
         for source, demand in enumerate(demands):
             self._add(source, demand)
@@ -81,12 +80,10 @@ class Traffic:
         return flow if call == "dispatch" else Flow(flow.received, flow.sent)
 
     def row_bytes(self, call: Call, link: str = "rail") -> int:
-        """A combine's FP8 sums cross only the last link before their source."""
-        shape, mode = self.plan.shape, self.mode
+        shape = self.plan.shape
         if call == "dispatch":
-            return WireFormat.of(shape, format=mode.format).nbytes
-        last = link == "rail" or mode.low_latency or not self.plan.has_rails
-        return (WireFormat.of_fp8_sums if mode.fp8_sums and last else WireFormat.of)(shape).nbytes
+            return WireFormat.of(shape, format=self.mode.format).nbytes
+        return (WireFormat.of_fp8_sums if self._has_fp8_sums(link) else WireFormat.of)(shape).nbytes
 
     def notify_bytes(self, call: Call, link: str) -> Flow:
         """A dispatch's notify messages hold ids and counts. A combine's only name the call."""
@@ -120,6 +117,11 @@ class Traffic:
     def memory_bytes(self, call: Call) -> float:
         """Reads plus writes, over all ranks."""
         return float(sum(part.sum() for part in self.work(call)))
+
+    def _has_fp8_sums(self, link: str) -> bool:
+        """They cross only the last link before their source."""
+        last = link == "rail" or self.mode.low_latency or not self.plan.has_rails
+        return self.mode.fp8_sums and last
 
     def _add(self, source: int, demand: Demand) -> None:
         plain, ranks = self.mode.layout == "plain", np.arange(len(self._node_of))
