@@ -201,4 +201,4 @@ def soak(world, rounds):
 
 @pytest.mark.only(when=lambda bed: bed.has_kernels)
 def test_every_step_of_a_long_run_is_right(ranks, pytestconfig):
-    ranks.run(soak, pytestconfig.getoption("rounds") // 8)
+    ranks.run(soak, pytestconfig.getoption("rounds") // 4)
