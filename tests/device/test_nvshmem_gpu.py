@@ -118,6 +118,7 @@ RANK = """
     from hybrid_ep.allocator import device_tensor
     from hybrid_ep.allocator.nvshmem import NvshmemWorld
     from hybrid_ep.backend.cuda.transport.ibgda import IbgdaTransport
+    from hybrid_ep.plan import Cluster
 
     rank, path, ending = int(sys.argv[1]), sys.argv[2], sys.argv[3]
     peers = Bootstrap(dist.FileStore(path, -1), rank, range(2), 40)
@@ -134,8 +135,9 @@ RANK = """
         region.close()
 
     IbgdaTransport.needs_ibgda = False
+    plan = types.SimpleNamespace(cluster=Cluster((1, 1)))
     with pytest.raises(ConfigError, match="without IBGDA's queue pairs"):
-        IbgdaTransport(types.SimpleNamespace(peers=peers, device=device))
+        IbgdaTransport(types.SimpleNamespace(peers=peers, device=device, plan=plan))
     if ending == "open":
         region = world.heap.allocate(peers, range(2), 16)
 """

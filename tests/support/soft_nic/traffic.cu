@@ -23,7 +23,8 @@ struct Scoreboard {
 
 struct Traffic {
   Word sender, streams, rounds, queues, timeout_ns;
-  Word simple;  // One put to a batch, and 64-bit signals only, which all transports post alike.
+  // What all transports post alike: one put to a batch, 64-bit signals only, and no flush.
+  Word simple;
   Word paced;
   const void* state;
   Scoreboard* board;
@@ -101,7 +102,10 @@ struct Stream {
     const hep::Transport rail{heap(traffic.sender), traffic.state, queue};
     fill(round, 0);
     const bool gives = hep::lane_id() == round % hep::kWarpSize;
-    if (!rail.credit(wait, gives ? peer() : hep::kNoPeer, credit(), chance(round, 4))) return false;
+    const auto give_credit = [&] {
+      return rail.credit(wait, gives ? peer() : hep::kNoPeer, credit(), chance(round, 4));
+    };
+    if (!traffic.simple && !give_credit()) return false;
     // The signal goes with the last batch, or after it.
     const bool alone = chance(round, 5) % 2;
     for (Word sent = 0; sent < bytes(round);) {
@@ -110,6 +114,8 @@ struct Stream {
       if (!rail.post(wait, peer(), put, signals ? signal(round) : hep::Signal{})) return false;
     }
     if (alone && !rail.post(wait, peer(), {}, signal(round))) return false;
+    // With no flush, only the credit's arrival shows that the NIC has served every slot.
+    if (traffic.simple) return give_credit() && await_acknowledgement(round);
     // A signal must arrive with no call after it. A source must be free after a flush.
     if (round % 2 && !await_acknowledgement(round)) return false;
     if (!rail.flush(wait, peer())) return false;
