@@ -77,7 +77,7 @@ struct Nvfp4 {
   __device__ __forceinline__ u32 cast(const ItemRun& run, Codes& codes) const {
     const float wanted = __fdiv_rn(__fdiv_rn(__uint_as_float(run.largest), 6.0f), global_scale);
     const u32 scale = max(u32{ptx::pack_e4m3(wanted, 0.0f)}, 8u);
-    const float factor = __fdiv_rn(inverse, ptx::unpack_f16(ptx::widen_e4m3(scale)));
+    const float factor = __fdiv_rn(inverse, ptx::unpack_f16(ptx::widen_e4m3(scale).x));
     codes = make_uint2(pack_e2m1(run.values, factor), pack_e2m1(run.values + 8, factor));
     return scale;
   }
@@ -102,29 +102,22 @@ struct Nvfp4 {
   }
 };
 
-// Writes whole words of `scales`, with zeros after the last.
+// Writes whole words of `scales`, with zeros after the last. Unrolled, NVFP4's loop is slower.
 template <class Format>
 __device__ __forceinline__ void cast_blocks(Format format, char* slot, int items, u8* scales) {
-  constexpr int kRuns = 2, kRunStep = kWarpSize * ItemRun::kItems;
   fill_last_group(slot, items);
   const int end = round_up<u32>(items, 4 * Format::kBlockItems);
-  ROLLED for (int base = 0; base < items; base += kRuns * kRunStep) {
-    const u32 first = base + lane_id() * ItemRun::kItems;
-    ItemRun runs[kRuns];
+  ROLLED for (int base = 0; base < items; base += kWarpSize * ItemRun::kItems) {
+    const u32 item = base + lane_id() * ItemRun::kItems, block = item / Format::kBlockItems;
     // Lanes past the end read the last items, and write nothing.
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run)
-      runs[run].read(slot + min(first + run * kRunStep, u32(end - ItemRun::kItems)) * kItemBytes);
+    ItemRun run;
+    run.read(slot + min(item, u32(end - ItemRun::kItems)) * kItemBytes);
     __syncwarp();  // Every lane has read the bytes that this overwrites.
-#pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
-      const u32 item = first + run * kRunStep, block = item / Format::kBlockItems;
-      typename Format::Codes codes;
-      const u32 scale = format.cast(runs[run], codes);
-      if (item >= end) continue;
-      *at<typename Format::Codes>(slot, item * Format::kItemBits / 8) = codes;
-      if (item % Format::kBlockItems == 0) scales[block] = item < items ? scale : 0;
-    }
+    typename Format::Codes codes;
+    const u32 scale = format.cast(run, codes);
+    if (item >= end) continue;
+    *at<typename Format::Codes>(slot, item * Format::kItemBits / 8) = codes;
+    if (item % Format::kBlockItems == 0) scales[block] = item < items ? scale : 0;
   }
 }
 

@@ -259,10 +259,13 @@ __device__ __forceinline__ u16 pack_e4m3(float low, float high) {
   return pair;
 }
 
-// Two E4M3 values as float16, which is exact.
-__device__ __forceinline__ u32 widen_e4m3(u16 pair) {
-  u32 halves;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+// Four E4M3 values as float16, which is exact.
+__device__ __forceinline__ uint2 widen_e4m3(u32 codes) {
+  uint2 halves;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low;"
+      " cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(halves.x), "=r"(halves.y)
+      : "r"(codes));
   return halves;
 }
 

@@ -25,9 +25,9 @@ __device__ __forceinline__ WarpRole balance_dispatch(const Block& block, WarpRol
 }
 
 // The work of a rank's sums in this channel, as rows read and written, going by a sample of its
-// entries. To list an entry takes as long as to move some bytes, and a cast as some rows.
+// entries. To list an entry takes as long as to move some bytes.
 __device__ __forceinline__ float rank_sum_work(const Block& block) {
-  constexpr float kEntryBytes = 8192, kCastRows = 2;
+  constexpr float kEntryBytes = 8192;
   const Route route(block);
   const Channel channel = route.channel(blockIdx.x);
   if (channel.entries < kWarpSize) return 0;
@@ -39,8 +39,7 @@ __device__ __forceinline__ float rank_sum_work(const Block& block) {
     ROLLED for (int slot = 0; slot < block.comm.top_k; ++slot) { rows += targets[slot] >= 0; }
   }
   const u32 moved = rows == 1 && block.args.zero_copy ? 0 : rows + 1;
-  const float extra =
-      kEntryBytes / max(block.comm.hidden * kItemBytes, 4096) + kBlockScaled * kCastRows;
+  const float extra = kEntryBytes / max(block.comm.hidden * kItemBytes, 4096);
   return channel.entries * (__reduce_add_sync(kAllLanes, moved) * (1.0f / kWarpSize) + extra);
 }
 

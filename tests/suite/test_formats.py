@@ -1,5 +1,6 @@
 """MXFP8 and NVFP4 rows, and combine's sums as FP8."""
 
+import math
 from dataclasses import replace
 from importlib.util import find_spec
 from itertools import pairwise
@@ -265,3 +266,18 @@ def test_fp8_sums_from_a_zero_copy_buffer(world, mode):
     got = trip.dispatch()
     y = rig.ep.combine_buffer(got.handle).copy_(trip.answers(got))
     trip.check_combine(rig.ep.combine(y, got.handle, quantize="fp8"), fp8=True)
+
+
+@several
+def test_fp8_sums_of_opposite_infinities_are_nan(world):
+    """An infinity travels as a finite code and scale, whose product overflows."""
+    rig = Rig(world)
+    ids = torch.full((1, rig.top_k), -1, device=rig.device)
+    ids[0, 0], ids[0, 1] = 0, rig.num_experts - 1
+    x = torch.ones(1, rig.hidden, dtype=rig.dtype, device=rig.device)
+    got = rig.ep.dispatch(x, ids, layout="plain")
+    y = got.x.clone()
+    y[:, 0] = -math.inf if rig.rank else math.inf
+    out = rig.ep.combine(y, got.handle, quantize="fp8")
+    assert out[0, 0].isnan()
+    assert (out[0, 32:] == 2).all()

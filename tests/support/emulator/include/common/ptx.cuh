@@ -162,7 +162,12 @@ inline u32 e4m3_to_f16(u32 code) {
   return to_f16(unpack_f16((code & 0x80) << 8 | (code & 0x7f) << 7) * 256);
 }
 
-inline u32 widen_e4m3(u16 pair) { return e4m3_to_f16(pair & 0xff) | e4m3_to_f16(pair >> 8) << 16; }
+inline uint2 widen_e4m3(u32 codes) {
+  const auto pair = [](u32 two) {
+    return e4m3_to_f16(two & 0xff) | e4m3_to_f16(two >> 8 & 0xff) << 16;
+  };
+  return make_uint2(pair(codes), pair(codes >> 16));
+}
 
 // ---- Arithmetic
 
