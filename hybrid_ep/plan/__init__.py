@@ -11,7 +11,6 @@ from hybrid_ep.plan.tuning import Tuning
 from hybrid_ep.plan.warps import (
     LOW_LATENCY_SUMMING,
     MOVING,
-    RAIL_SUMMING,
     SUMMING,
     Geometry,
     WarpMap,
@@ -22,7 +21,6 @@ from hybrid_ep.plan.workspace import Workspace
 __all__ = [
     "LOW_LATENCY_SUMMING",
     "MOVING",
-    "RAIL_SUMMING",
     "SCALE_GROUP",
     "SUMMING",
     "Cluster",

@@ -23,6 +23,8 @@ _BATCH_BYTES, _MOST_BATCHED_SUMS = 16 << 10, 8
 """A warp takes as many narrow sums at once as make one wide one."""
 _RANK_SUMS_PER_NODE_SUM = 4
 """A rank's sum has about a quarter of a node's operands."""
+_RAIL_ROWS_PER_BATCHED_SUM, _MOST_BATCHED_RAIL_SUMS = 32, 4
+"""Across nodes a sum has fewer operands, so even wide ones are batched if the rings have room."""
 _MOST_READ_AHEAD_KIB = 112
 
 
@@ -44,10 +46,13 @@ def _tune(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None) -
     affordable = _RING_BYTES // (cluster.most_sources * sms * shape.row_bytes)
     chunk = _chosen(kernels.chunk_tokens, _chunk_tokens(shape, affordable))
     rail_chunks = max(2, math.ceil(rows_for(links.rail.bandwidth, rail_trip) / chunk))
-    rail_depth = max(2, min(max(_CHUNKS_IN_HAND, rail_chunks), affordable // chunk))
+    rail_depth = _chosen(
+        kernels.rail_depth, max(2, min(max(_CHUNKS_IN_HAND, rail_chunks), affordable // chunk))
+    )
     nvlink_rows = rows_for(links.nvlink.bandwidth, nvlink_trip)
     rails = len(cluster.nodes) > 1
     batch = max(1, min(_MOST_BATCHED_SUMS, _BATCH_BYTES // shape.row_bytes))
+    rail_batch = min(_MOST_BATCHED_RAIL_SUMS, chunk * rail_depth // _RAIL_ROWS_PER_BATCHED_SUM)
     # Twice what the link holds, since a worker asks for nothing while it looks up its next rows.
     read_ahead = math.ceil(2 * links.nvlink.bandwidth * links.nvlink.latency / (sms << 10))
     nvlink_depth, window = _combine_ring(
@@ -58,11 +63,11 @@ def _tune(topology: Topology, cluster: Cluster, shape: Shape, sms: int | None) -
         sms=sms,
         decode_sms=_chosen(kernels.decode_sms, sms),
         chunk_tokens=chunk,
-        rail_depth=_chosen(kernels.rail_depth, rail_depth),
+        rail_depth=rail_depth,
         nvlink_depth=nvlink_depth,
         stage_ahead=shape.max_tokens if rails else max(_TOKENS_IN_HAND * batch, nvlink_rows),
         read_ahead_kib=_chosen(kernels.read_ahead_kib, min(read_ahead, _MOST_READ_AHEAD_KIB)),
-        sum_batch=batch,
+        sum_batch=max(batch, rail_batch) if rails else batch,
         rank_batch=batch * _RANK_SUMS_PER_NODE_SUM,
         push_window=window,
         push_places=_push_places(cluster, shape),

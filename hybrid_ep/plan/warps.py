@@ -28,9 +28,6 @@ MOVING = Geometry(15, 14848)
 SUMMING = Geometry(31, 7296)
 """For a normal combine, where many warps hide each other's waits."""
 
-RAIL_SUMMING = Geometry(23, 9344)
-"""The same across nodes, where posting to a NIC needs more registers than so many would leave."""
-
 LOW_LATENCY_SUMMING = Geometry(16, 13440)
 """A channel's few tokens are cut in halves until every worker has a part, hence a power of two."""
 
@@ -69,8 +66,8 @@ def combine_warp_map(sms: int, rails: bool) -> WarpMap:
         warps = {Role.SIGNAL: 1, Role.RANK_SUM: summers, Role.NODE_SUM: SUMMING.workers - summers}
         return tuple(_groups(warps, channel) for channel in range(sms))
 
-    own = {Role.RANK_SUM: 7, Role.SOURCE_SUM: 4}
-    forwarder = {Role.NODE_SUM: 8, Role.SEND: 2, Role.CREDIT: 1}
+    own = {Role.RANK_SUM: 10, Role.SOURCE_SUM: 5}
+    forwarder = {Role.NODE_SUM: 12, Role.SEND: 2, Role.CREDIT: 1}
     signal = {Role.SIGNAL: 1}
     blocks = []
     for even in range(0, sms - 1, 2):

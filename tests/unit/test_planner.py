@@ -33,5 +33,10 @@ def test_sums_are_pushed_where_a_long_ring_is_affordable(job, pushes):
     assert plan.tuning.nvlink_depth * plan.sms * plan.shape.row_bytes <= 128 << 20
 
 
+@pytest.mark.parametrize(("nodes", "batch"), [(1, 1), (2, 4), (8, 2), (36, 1)])
+def test_wide_sums_are_batched_only_where_a_rails_ring_has_room(nodes, batch):
+    assert plan_for(nodes=nodes).tuning.sum_batch == batch
+
+
 def test_an_executor_of_the_benchs_shape_stays_under_200_mib():
     assert plan_for().memory.nbytes < 200 << 20

@@ -7,7 +7,7 @@ own, made on first use.
 
 from hybrid_ep.backend.cuda.link_model import link_share
 from hybrid_ep.jit import KernelSpec
-from hybrid_ep.plan import LOW_LATENCY_SUMMING, MOVING, RAIL_SUMMING, SUMMING, Geometry, Plan
+from hybrid_ep.plan import LOW_LATENCY_SUMMING, MOVING, SUMMING, Geometry, Plan
 
 _REGISTERS = 65536
 _SOURCES = {
@@ -23,10 +23,8 @@ def is_unaligned(plan: Plan, block_scaled: bool = False) -> bool:
     return plan.shape.hidden % (32 if block_scaled else 16) != 0
 
 
-def geometry(plan: Plan, family: str) -> Geometry:
-    if family == "combine":
-        return RAIL_SUMMING if plan.has_rails else SUMMING
-    return LOW_LATENCY_SUMMING if family == "low_latency_combine" else MOVING
+def geometry(family: str) -> Geometry:
+    return {"combine": SUMMING, "low_latency_combine": LOW_LATENCY_SUMMING}.get(family, MOVING)
 
 
 def families(plan: Plan) -> tuple[str, ...]:
@@ -36,7 +34,7 @@ def families(plan: Plan) -> tuple[str, ...]:
 
 def kernel_spec(plan: Plan, family: str, arch: str, block_scaled: bool = False) -> KernelSpec:
     """All but the transport's part."""
-    block = geometry(plan, family)
+    block = geometry(family)
     defines = {
         "HEP_ITEM": plan.shape.dtype,
         "HEP_UNALIGNED": int(is_unaligned(plan, block_scaled)),

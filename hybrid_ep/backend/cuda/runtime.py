@@ -91,11 +91,11 @@ class Runtime:
         return dict(zip(families, modules, strict=True))
 
     def _warp_map(self, warp_map: WarpMap, family: str) -> int:
-        words = warps.encode(warp_map, families_module.geometry(self._context.plan, family))
+        words = warps.encode(warp_map, families_module.geometry(family))
         return self.comms.table(words, torch.int32).data_ptr()
 
     def _launcher(self, module: Module, family: str, blocks: int, comm: abi.DevComm) -> Launcher:
-        threads = 32 * families_module.geometry(self._context.plan, family).warps
+        threads = 32 * families_module.geometry(family).warps
         return module.launcher(family, blocks, threads, abi.SHARED_BYTES, astuple(comm))
 
     def _queue(self, modules: dict[str, Module], comm: abi.DevComm, normal: bool) -> LaunchQueue:
