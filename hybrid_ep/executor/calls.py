@@ -66,6 +66,10 @@ class Calls:
         self._hidden = context.plan.shape.hidden
         self._was_low_latency = False
 
+    def active_recorder(self) -> Recorder | None:
+        """A graph's capture runs no call, so it records none."""
+        return None if self.recorder is None or self.sequencer.capturing() else self.recorder
+
     @overload
     def dispatch(
         self, started: Literal[False], args: DispatchArgs, trains: bool = ...
@@ -101,8 +105,8 @@ class Calls:
             raise
 
         number = sequencer.count
-        if self.recorder is not None and ids is not None and not sequencer.capturing():
-            self.recorder.add(number, ids, spec.placement)
+        if ids is not None and (recorder := self.active_recorder()):
+            recorder.add(number, ids, spec.placement)
         tracked = (source is not None and source.requires_grad) or (
             weights is not None and weights.requires_grad
         )

@@ -52,8 +52,8 @@ def sibling(ep: "Executor", **sizes: Any) -> "Executor":
 def record(ep: "Executor", ids: Tensor) -> None:
     """For a routing that will be dispatched with slots' ids, which the recorder leaves out."""
     calls = ep._calls
-    if calls.recorder is not None and not calls.sequencer.capturing():
-        calls.recorder.add_planned(calls.sequencer.count, ids)
+    if recorder := calls.active_recorder():
+        recorder.add_planned(calls.sequencer.count, ids)
 
 
 def gather(ep: "Executor", value: str, what: str) -> list[str]:

@@ -128,9 +128,9 @@ class Trip:
         ids = calls.validator.dispatch(args, None, False)[1]
         if lease_of(args.x):
             raise InputError("a dispatch_buffer serves one call, not several waves: pass a tensor")
-        if calls.recorder is not None and ids is not None and not calls.sequencer.capturing():
+        if ids is not None and (recorder := calls.active_recorder()):
             placement = calls.validator.layout(args).spec.placement
-            calls.recorder.add(calls.sequencer.count, ids, placement)
+            recorder.add(calls.sequencer.count, ids, placement)
         given = {name: t for name in _BY_TOKEN if (t := getattr(args, name)) is not None}
         read = {name: as_plain(name, t) for name, t in given.items() if name in _READ}
         sizes = wave_sizes(len(args.x), waves, span)
