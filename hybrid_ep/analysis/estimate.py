@@ -11,14 +11,14 @@ from hybrid_ep.plan.abi import Role
 from hybrid_ep.plan.warps import warps_with
 from hybrid_ep.topology import Topology
 
-# Of one SM of an H200, fitted to the bench's `links` suite: the bytes a second that dispatch
+# Of one Hopper SM, fitted to the bench's `links` suite: the bytes a second that dispatch
 # stores and that combine loads, and the seconds that each row costs on top. Those of combine lie
 # halfway between a weighted and an unweighted call.
 SM_RATES = {"dispatch": 49.5e9, "combine": 77e9}
 ROW_SECONDS = {"dispatch": 16e-9, "combine": 18e-9}
-FP8_SUMS_FACTOR = 2.15
-"""How much longer a combine's SMs take with FP8 sums."""
-CAST_SECONDS = {("nvfp4", False): 0.21e-9, ("mxfp8", True): 0.5e-9, ("nvfp4", True): 0.72e-9}
+FP8_SUMS_FACTORS = {False: 2.2, True: 1.4}
+"""How much longer a combine's SMs take with FP8 sums, by whether only nodes' sums are cast."""
+CAST_SECONDS = {("nvfp4", False): 0.2e-9, ("mxfp8", True): 0.38e-9, ("nvfp4", True): 0.3e-9}
 """A dispatching SM's time for a value, by format and whether it has rails. Other casts hide."""
 CALL_SECONDS = 20e-6
 """A launch, and the work on notifies and routes. It is half of a round trip of one token."""
@@ -111,15 +111,15 @@ def _batches_a_warp(traffic: Traffic, call: Call) -> float:
 def _sm_seconds(traffic: Traffic, call: Call) -> float:
     """A dispatch's loads hide behind its stores, and a combine's stores behind its loads."""
     plan, mode = traffic.plan, traffic.mode
+    rails = plan.has_rails and not mode.low_latency
     if call == "combine":
         rows = float(traffic.summed_rows.max())
         seconds = rows * (plan.shape.row_bytes / SM_RATES[call] + ROW_SECONDS[call])
-        seconds *= FP8_SUMS_FACTOR if mode.fp8_sums else 1
+        seconds *= FP8_SUMS_FACTORS[rails] if mode.fp8_sums else 1
     else:
         stored = float(traffic.work(call).stored.max())
         seconds = stored / SM_RATES[call] + stored / traffic.row_bytes(call) * ROW_SECONDS[call]
         if mode.cast and mode.format:
             values = float(traffic.tokens.max()) * plan.shape.hidden
-            rails = plan.has_rails and not mode.low_latency
             seconds = max(seconds, values * CAST_SECONDS.get((mode.format, rails), 0))
     return seconds / (plan.tuning.decode_sms if mode.low_latency else plan.sms)

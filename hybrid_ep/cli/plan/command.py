@@ -59,7 +59,7 @@ def plan(
 ) -> None:
     """Show a layer's stages, bytes, memory and estimated time on a cluster. Needs no GPU.
 
-    Times are estimates, from the file's links and an H200's SMs. The status is 0, or 1 for bad
+    Times are estimates, from the file's links and Hopper's SMs. The status is 0, or 1 for bad
     input.
 
     \b
