@@ -15,13 +15,23 @@ from hybrid_ep.runtime.driver import (
     primary_context,
 )
 
+_IDLE: dict[tuple[bytes, int], list[int]] = {}
+"""The handles of modules that wait to be reused, by cubin and GPU."""
+
 
 class Module:
-    """`handle` is the CUmodule, and 0 once it is unloaded."""
+    """`handle` is the CUmodule, and 0 once it is unloaded.
 
-    def __init__(self, cubin: bytes, device_index: int) -> None:
+    With `reuse` it stays on the GPU, variables and all, for the next such load of its cubin.
+    """
+
+    def __init__(self, cubin: bytes, device_index: int, reuse: bool = False) -> None:
         self._device_index = device_index
         self._launchers: list[Launcher] = []
+        self._idle = _IDLE.setdefault((cubin, device_index), []) if reuse else None
+        if self._idle:
+            self.handle = self._idle.pop()
+            return
         try:
             with on_device(device_index):
                 self.handle = int(call("cuModuleLoadData", cubin))
@@ -81,7 +91,9 @@ class Module:
         while self._launchers:
             self._launchers.pop().close()
         handle, self.handle = self.handle, 0
-        if handle:
+        if handle and self._idle is not None:
+            self._idle.append(handle)
+        elif handle:
             with on_device(self._device_index):
                 call("cuModuleUnload", api().CUmodule(handle))
 

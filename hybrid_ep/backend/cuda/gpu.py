@@ -66,7 +66,11 @@ class Gpu:
         return None
 
     def load(self, specs: Sequence[KernelSpec]) -> list[Module]:
-        return [Module(cubin, self.device.index) for cubin in build(specs)]
+        """Linked kernels are reused, since driver 580 can lose 0.5 MiB whenever it unloads one."""
+        return [
+            Module(cubin, self.device.index, reuse=bool(spec.archives))
+            for spec, cubin in zip(specs, build(specs), strict=True)
+        ]
 
     def host_words(self, count: int) -> HostWords:
         with torch.cuda.device(self.device):
