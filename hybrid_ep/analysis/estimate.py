@@ -17,9 +17,9 @@ from hybrid_ep.topology import Topology
 SM_RATES = {"dispatch": 49.5e9, "combine": 77e9}
 ROW_SECONDS = {"dispatch": 16e-9, "combine": 18e-9}
 FP8_SUMS_FACTORS = {False: 2.2, True: 1.4}
-"""How much longer a combine's SMs take with FP8 sums, by whether only nodes' sums are cast."""
+"""How much longer a combine's SMs take with FP8 sums, by whether the call has forwarders."""
 CAST_SECONDS = {("nvfp4", False): 0.2e-9, ("mxfp8", True): 0.38e-9, ("nvfp4", True): 0.3e-9}
-"""A dispatching SM's time for a value, by format and whether it has rails. Other casts hide."""
+"""A dispatching SM's time for a value, by format and the same. Other casts hide."""
 CALL_SECONDS = 20e-6
 """A launch, and the work on notifies and routes. It is half of a round trip of one token."""
 POST_SECONDS = 7e-6
@@ -110,16 +110,15 @@ def _batches_a_warp(traffic: Traffic, call: Call) -> float:
 
 def _sm_seconds(traffic: Traffic, call: Call) -> float:
     """A dispatch's loads hide behind its stores, and a combine's stores behind its loads."""
-    plan, mode = traffic.plan, traffic.mode
-    rails = plan.has_rails and not mode.low_latency
+    plan, mode, forwarded = traffic.plan, traffic.mode, traffic.has_forwarders
     if call == "combine":
         rows = float(traffic.summed_rows.max())
         seconds = rows * (plan.shape.row_bytes / SM_RATES[call] + ROW_SECONDS[call])
-        seconds *= FP8_SUMS_FACTORS[rails] if mode.fp8_sums else 1
+        seconds *= FP8_SUMS_FACTORS[forwarded] if mode.fp8_sums else 1
     else:
         stored = float(traffic.work(call).stored.max())
         seconds = stored / SM_RATES[call] + stored / traffic.row_bytes(call) * ROW_SECONDS[call]
         if mode.cast and mode.format:
             values = float(traffic.tokens.max()) * plan.shape.hidden
-            seconds = max(seconds, values * CAST_SECONDS.get((mode.format, rails), 0))
+            seconds = max(seconds, values * CAST_SECONDS.get((mode.format, forwarded), 0))
     return seconds / (plan.tuning.decode_sms if mode.low_latency else plan.sms)

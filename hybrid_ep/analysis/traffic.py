@@ -108,6 +108,11 @@ class Traffic:
         return Work(tokens * given + self._visits * size, (tokens + rows) * size, by_nic)
 
     @property
+    def has_forwarders(self) -> bool:
+        """Whether rows pass a rank between a rail and NVLink. Low-latency ones go straight."""
+        return self.plan.has_rails and not self.mode.low_latency
+
+    @property
     def summed_rows(self) -> np.ndarray:
         """The rows that each rank's SMs load in a combine."""
         by_rail = 0 if self.mode.low_latency else self.rows("combine", "rail").received
@@ -120,8 +125,7 @@ class Traffic:
 
     def _has_fp8_sums(self, link: str) -> bool:
         """They cross only the last link before their source."""
-        last = link == "rail" or self.mode.low_latency or not self.plan.has_rails
-        return self.mode.fp8_sums and last
+        return self.mode.fp8_sums and (link == "rail" or not self.has_forwarders)
 
     def _add(self, source: int, demand: Demand) -> None:
         plain, ranks = self.mode.layout == "plain", np.arange(len(self._node_of))
