@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from hybrid_ep.errors import Error, InputError
+from hybrid_ep.errors import InputError
 from hybrid_ep.executor import Executor
 from hybrid_ep.executor.waves import check_waves
+from hybrid_ep.nn.checks import check_placement, check_spare_experts
 from hybrid_ep.nn.gate import Gate
 from hybrid_ep.nn.gemms import Path, path_for, sms_of
 from hybrid_ep.nn.local import Matrices
@@ -83,11 +84,6 @@ def prepare(
     return call, (x, ids, weights), matrices
 
 
-def check_spare_experts(count: object, error: type[Error]) -> None:
-    if type(count) is not int or count < 0:
-        raise error(f"spare_experts={count!r} must be an integer of at least 0")
-
-
 def _check_options(options: Options) -> None:
     check_spare_experts(options.spare_experts, InputError)
     gate = options.gate
@@ -107,9 +103,7 @@ def _check_options(options: Options) -> None:
         check_waves(options.waves)
         if options.waves > 1 and options.low_latency:
             raise InputError(f"waves={options.waves} cuts normal calls only: leave out low_latency")
-    if not (options.placement is None or isinstance(options.placement, list | tuple)):
-        kind = type(options.placement).__name__
-        raise InputError(f"placement must be a list of each expert's rank, not a {kind}")
+    check_placement(options.placement)
 
 
 def _flattened(

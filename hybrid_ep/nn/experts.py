@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from hybrid_ep.errors import ConfigError
 from hybrid_ep.executor import Executor
-from hybrid_ep.nn.call import Options, check_spare_experts
+from hybrid_ep.nn.call import Options
+from hybrid_ep.nn.checks import check_spare_experts
 from hybrid_ep.nn.gate import SWIGLU, Gate
 from hybrid_ep.nn.layer import apply
 from hybrid_ep.nn.local import Matrices

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hybrid_ep.errors import InputError
 from hybrid_ep.executor import Executor
 from hybrid_ep.executor.turns import Turns
 from hybrid_ep.nn import schedule, traced
 from hybrid_ep.nn.call import Options, prepare
+from hybrid_ep.nn.checks import check_executor
 from hybrid_ep.nn.gate import SWIGLU, Gate
 from hybrid_ep.nn.local import Matrices
 from hybrid_ep.nn.overlap import Overlap, overlap_for
@@ -69,8 +69,7 @@ def apply(
     fixed = options.max_rows is not None or options.low_latency
     if compiling and (options.spare_experts != 0 or options.waves not in (None, 1) or not fixed):
         return outside_graph(apply, ep, tokens, matrices, options)
-    if not isinstance(ep, Executor):
-        raise InputError(f"ep must be a hybrid_ep.Executor, not a {type(ep).__name__}")
+    check_executor(ep)
     overlap = Overlap() if compiling else overlap_for(ep, matrices, options)
     try:
         call, flat, matrices = prepare(ep, tokens, matrices, options)

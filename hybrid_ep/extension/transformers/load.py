@@ -16,7 +16,7 @@ from hybrid_ep.extension.transformers import dense, layers
 from hybrid_ep.extension.transformers.files import Checkpoint
 from hybrid_ep.extension.transformers.module import ParallelExperts
 from hybrid_ep.extension.transformers.save import guard_save_method
-from hybrid_ep.nn.call import check_spare_experts
+from hybrid_ep.nn.checks import check_spare_experts
 from hybrid_ep.nn.mesh import ep_group, is_first, mesh_of, together
 from hybrid_ep.nn.sharding import Sharding
 from hybrid_ep.topology import Topology

@@ -8,6 +8,7 @@ from torch import Tensor
 from hybrid_ep.errors import InputError
 from hybrid_ep.executor import Executor
 from hybrid_ep.executor.turns import Turns
+from hybrid_ep.nn.checks import check_executor, check_placement, check_spare_experts
 from hybrid_ep.nn.replicas.courier import Trip
 from hybrid_ep.nn.replicas.packing import Packing
 from hybrid_ep.nn.replicas.spares import Slots, Spares
@@ -46,17 +47,11 @@ class ReplicaPlan:
         placement: Sequence[int] | None = None,
         grad_dtype: torch.dtype | None = None,
     ) -> None:
-        if not isinstance(ep, Executor):
-            raise InputError(f"ep must be a hybrid_ep.Executor, not a {type(ep).__name__}")
+        check_executor(ep)
         made = Spares.made(ep)
         try:
-            if type(spare_experts) is not int or spare_experts < 1:
-                raise InputError(
-                    f"spare_experts={spare_experts!r} must be an integer of at least 1"
-                )
-            if not (placement is None or isinstance(placement, list | tuple)):
-                kind = type(placement).__name__
-                raise InputError(f"placement must be a list of each expert's rank, not a {kind}")
+            check_spare_experts(spare_experts, InputError, least=1)
+            check_placement(placement)
             self._device, self._own = ep.device, list(placement or ep.placement).count(ep.rank)
             weights = self._checked("weights", weights, self._own)
             slots = Slots(spare_experts, Packing(weights), _grad_dtype(grad_dtype, weights[0]))
