@@ -109,8 +109,7 @@ class Traffic:
 
     @property
     def has_forwarders(self) -> bool:
-        """Whether rows pass a rank between a rail and NVLink. Low-latency ones go straight."""
-        return self.plan.has_rails and not self.mode.low_latency
+        return self.plan.has_forwarders(self.mode.low_latency)
 
     @property
     def summed_rows(self) -> np.ndarray:

@@ -25,6 +25,10 @@ class Plan:
     def has_rails(self) -> bool:
         return len(self.cluster.nodes) > 1
 
+    def has_forwarders(self, low_latency: bool) -> bool:
+        """Whether rows pass a rank between a rail and NVLink. Low-latency ones go straight."""
+        return self.has_rails and not low_latency
+
     @property
     def dispatch_warps(self) -> WarpMap:
         return dispatch_warp_map(self.sms, self.has_rails)

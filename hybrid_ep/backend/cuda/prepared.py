@@ -283,7 +283,7 @@ class CudaCombine(_CudaCall):
         super().__init__(context, runtime, gpu, args, call.fp8)
         self._kernels = runtime.launchers("combine", call.fp8, call.turn.lane)
         # Where the ranks cast their sums, no reader takes a row as it lies.
-        self._in_place = not call.fp8 or (context.plan.has_rails and call.turn.lane is None)
+        self._in_place = not call.fp8 or context.plan.has_forwarders(call.turn.lane is not None)
         self._hidden, self._top_k, self._dtype = shape.hidden, shape.top_k, context.dtype
         self._buffers, self._item_bytes = runtime.buffers.by_address["combine"], shape.item_bytes
 

@@ -47,8 +47,7 @@ class Runtime:
         transport = transport_type(context)
         on_close(lambda: transport.close(self._healthy))
         # Kernels that are built for rails expect a warp map and rings that one node does not have.
-        rails = len(plan.cluster.nodes) > 1
-        self._linked = linked = transport if rails else Transport(context)
+        self._linked = linked = transport if plan.has_rails else Transport(context)
         modules = self._load(linked)
         self.region = transport.allocate(plan.memory.nbytes)
         on_close(lambda: self.region.close(self._healthy))

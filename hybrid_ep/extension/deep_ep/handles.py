@@ -68,7 +68,7 @@ class NormalHandle(LazyTuple):
         came = internals.arrivals(ep, self.handle)
         ranks = torch.arange(ep.ranks, device=ep.device)
         ends = ((came.sources >= 0) & (came.sources <= ranks[:, None])).sum(1, dtype=torch.int32)
-        if len(ep.plan.cluster.nodes) > 1:
+        if ep.plan.has_rails:
             origins = torch.stack((came.sources, came.tokens), 1)
             return self.is_token_in_rank, *[None] * 5, ends, origins, None, None
         prefix_matrix = ends[:, None] * (ranks == ep.rank)
