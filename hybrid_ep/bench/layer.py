@@ -34,28 +34,30 @@ class Layer:
     """
 
     def __init__(self, case: Case, inputs: Inputs, ep: Executor) -> None:
-        self._inputs, self._ep = inputs, ep
-        self._inner, self._spares = case.intermediate, case.spares
+        self._case, self._inputs, self._ep = case, inputs, ep
         self._forward: Callable[[], Tensor] = self._baseline if case.baseline else self._fused
         self.sms = inputs.sm_limit or sms_of(ep.device)
         if case.sms:
             self.sms = min(self.sms, SMS_PER_TRANSFER_SM * case.sms)
-        own = zip(*map(self._expert, inputs.local_experts), strict=True)
-        leaves = (inputs.x.clone(), inputs.weights.clone(), *map(torch.stack, own))
+        leaves = (inputs.x.clone(), inputs.weights.clone(), *self._own_experts())
         self._leaves = [leaf.requires_grad_() for leaf in leaves]
         self._grad = self._grad_of(inputs.numbers)
 
-    def trial(self, step: bool) -> Trial:
-        """Forward alone, or with `step` forward and backward."""
+    def trial(self) -> Trial:
+        """Forward alone, or as a step forward and backward."""
+        step = self._case.operation == "step"
 
         def call() -> tuple[Tensor, ...]:
             with torch.set_grad_enabled(step), self._held():
                 out = self._forward()
                 return out, *(torch.autograd.grad(out, self._leaves, self._grad) if step else ())
 
-        return Trial(call, self._check)
+        def details() -> dict[str, int]:
+            return {"waves": self._waves()} | ({"saved_bytes": self._saved_bytes()} if step else {})
 
-    def saved_bytes(self) -> int:
+        return Trial(call, self._check, details)
+
+    def _saved_bytes(self) -> int:
         """What a forward pass keeps for backward, apart from its inputs. Collective."""
         sizes = {}
 
@@ -69,8 +71,10 @@ class Layer:
         inputs = {leaf.untyped_storage().data_ptr() for leaf in self._leaves}
         return sum(size for address, size in sizes.items() if address not in inputs)
 
-    def waves(self) -> int:
+    def _waves(self) -> int:
         """As the planner chooses them for the layer."""
+        if self._case.baseline:
+            return 1
         gate_up, down = self._leaves[2:]
         options = Options(Gate(), None, False, None, self.sms)
         return overlap_for(self._ep, Matrices(gate_up, down, None, None), options).waves
@@ -85,7 +89,7 @@ class Layer:
             gate_up,
             down,
             sms=self.sms,
-            spare_experts=self._spares,
+            spare_experts=self._case.spares,
         )
 
     def _baseline(self) -> Tensor:
@@ -136,13 +140,21 @@ class Layer:
         y = _swiglu(x @ gate_up.T) @ down.T * weights[:, None]
         return y.detach(), *torch.autograd.grad(y, leaves, self._grad_of(numbers).float())
 
+    def _own_experts(self) -> tuple[Tensor, Tensor]:
+        """Filled in place: a stack's parts would stay cached, in memory that other ranks need."""
+        numbers = self._inputs.local_experts
+        gate_up, down = (one.new_empty(len(numbers), *one.shape) for one in self._expert(0))
+        for place, number in enumerate(numbers):
+            gate_up[place], down[place] = self._expert(number)
+        return gate_up, down
+
     def _expert(self, number: int) -> tuple[Tensor, Tensor]:
         """Any rank can make any expert."""
-        device, hidden = self._ep.device, self._ep.hidden
+        device, hidden, inner = self._ep.device, self._ep.hidden, self._case.intermediate
         seeded = torch.Generator(device).manual_seed(number)
         gate_up, down = (
             (torch.randn(size, generator=seeded, device=device) * size[1] ** -0.5).bfloat16()
-            for size in ((2 * self._inner, hidden), (hidden, self._inner))
+            for size in ((2 * inner, hidden), (hidden, inner))
         )
         return gate_up, down
 

@@ -24,10 +24,14 @@ _FP8_SLACK = 1e-4
 
 @dataclass(frozen=True)
 class Trial:
-    """`call` is what is timed. `check` takes its result, and raises `WrongResult`."""
+    """`call` is what is timed. `check` takes its result, and raises `WrongResult`.
+
+    `details` gives what else the case reports, and is collective.
+    """
 
     call: Callable[[], Any]
     check: Callable[[Any], None]
+    details: Callable[[], dict[str, int]] = dict
 
 
 def factor(holders: torch.Tensor) -> torch.Tensor:

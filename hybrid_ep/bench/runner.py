@@ -14,7 +14,6 @@ from hybrid_ep.backend.cuda import link_model
 from hybrid_ep.bench import byte_counts, drop_in, timing, trials
 from hybrid_ep.bench.cases import Case, Catalogue, Workload
 from hybrid_ep.bench.inputs import Inputs
-from hybrid_ep.bench.layer import Layer
 from hybrid_ep.bench.rank_sync import RankSync, Result, Skip
 from hybrid_ep.errors import Error
 from hybrid_ep.executor import Executor
@@ -119,11 +118,8 @@ class Bench:
         if case.drop_in:
             return result | drop_in.measure(self.sync, case, inputs, ep, us)
         result["memory_bytes"] = max(self.sync.gather(ep.memory_bytes))
-        if case.operation in ("forward", "step"):
-            layer = Layer(case, inputs, ep)
-            result["waves"] = 1 if case.baseline else layer.waves()
-            if case.operation == "step":
-                result["saved_bytes"] = max(self.sync.gather(layer.saved_bytes()))
+        for name, value in trial.details().items():
+            result[name] = max(self.sync.gather(value))
         if not case.host and not case.intermediate:
             result |= self._bounds(case, inputs, ep, topology, share is not None)
         return result

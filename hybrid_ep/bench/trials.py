@@ -133,7 +133,7 @@ def _layer(case: Case, inputs: Inputs, ep: Executor) -> Trial:
 
 
 def _expert_layer(case: Case, inputs: Inputs, ep: Executor) -> Trial:
-    return Layer(case, inputs, ep).trial(case.operation == "step")
+    return Layer(case, inputs, ep).trial()
 
 
 def _swiglu(rows: torch.Tensor) -> torch.Tensor:
