@@ -57,7 +57,7 @@ class Launcher {
   }
 
   void call(Word stream, const py::tuple& items) {
-    if (!function_) throw std::runtime_error("this kernel's module has been unloaded");
+    if (!function_) throw std::runtime_error("this kernel's module has been closed");
     Word words[kMaxCallWords] = {};
     unpack(items, words, kMaxCallWords);
     void* function = function_;

@@ -20,15 +20,16 @@ _IDLE: dict[tuple[bytes, int], list[int]] = {}
 
 
 class Module:
-    """`handle` is the CUmodule, and 0 once it is unloaded.
+    """`handle` is the CUmodule, and 0 once it is closed.
 
-    With `reuse` it stays on the GPU, variables and all, for the next such load of its cubin.
+    None is ever unloaded, since driver 580 can lose 0.5 MiB each time, as it does with those that
+    hold NVSHMEM's state. A closed one serves the next load of its cubin, variables and all.
     """
 
-    def __init__(self, cubin: bytes, device_index: int, reuse: bool = False) -> None:
+    def __init__(self, cubin: bytes, device_index: int) -> None:
         self._device_index = device_index
         self._launchers: list[Launcher] = []
-        self._idle = _IDLE.setdefault((cubin, device_index), []) if reuse else None
+        self._idle = _IDLE.setdefault((cubin, device_index), [])
         if self._idle:
             self.handle = self._idle.pop()
             return
@@ -86,16 +87,13 @@ class Module:
         self._launchers.append(launcher)
         return launcher
 
-    def unload(self) -> None:
+    def close(self) -> None:
         """Repeatable. The module's kernels must have ended."""
         while self._launchers:
             self._launchers.pop().close()
         handle, self.handle = self.handle, 0
-        if handle and self._idle is not None:
+        if handle:
             self._idle.append(handle)
-        elif handle:
-            with on_device(self._device_index):
-                call("cuModuleUnload", api().CUmodule(handle))
 
     def _look_up(self, getter: DriverFunction, name: str) -> Any:
         try:

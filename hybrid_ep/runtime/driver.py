@@ -52,7 +52,6 @@ DriverFunction = Literal[
     "cuModuleGetFunction",
     "cuModuleGetGlobal",
     "cuModuleLoadData",
-    "cuModuleUnload",
     "cuStreamBatchMemOp",
     "cuStreamIsCapturing",
     "cuStreamSynchronize",

@@ -33,7 +33,7 @@ def test_a_verb_rings_once_whatever_its_lanes_and_the_ranks(
     rank = LoneRank(ranks)
     module = emulator.load(KernelSpec(str(HERE / "batches.cu"), "sm_90"))
     module.launcher("use", 1, 32, 0, (rank.heap, rank.state, ranks))(0, (lanes, signal, credit))
-    module.unload()
+    module.close()
     assert rank.posted() == tuple((ranks - 1) * count for count in each_peer)
 
 

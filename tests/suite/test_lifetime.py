@@ -50,8 +50,8 @@ def create_and_close(world, cycles):
         cycle(world)
     descriptors_now, memory_now = holdings(world)
     assert descriptors_now <= descriptors
-    # A leak takes at least 2 MiB, the driver's unit, in every cycle.
-    assert memory_now - memory < cycles * 2**21
+    # The smallest known leak is that of an unloaded module: 0.5 MiB on each rank, in every cycle.
+    assert memory_now - memory < cycles * 2**19
 
 
 def test_closing_frees_everything(ranks, pytestconfig):

@@ -261,5 +261,5 @@ def test_it_finishes_while_a_kernel_holds_every_sm(world):
         states = set(words.array[1:].tolist())
         words.array[0] = 1
         torch.cuda.synchronize()
-    module.unload()
+    module.close()
     assert torch.equal(out, expected) and (world.rank or states == {1})

@@ -36,7 +36,7 @@ def run(name, blocks, threads, out, source, value=0, device="cpu"):
     launch = module.launcher(name, blocks, threads, 100_000, (0, own.data_ptr(), 0))
     launch(0, (result.data_ptr(), source.data_ptr(), value))
     out.copy_(result)
-    module.unload()
+    module.close()
     return own.tolist()
 
 

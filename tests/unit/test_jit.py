@@ -317,7 +317,7 @@ def test_a_bad_launch_raises():
     with pytest.raises(RuntimeError, match="CUDA error 701"):
         fake.launcher(0, ())
     fake.launcher.close()
-    with pytest.raises(RuntimeError, match="unloaded"):
+    with pytest.raises(RuntimeError, match="has been closed"):
         fake.launcher(0, ())
 
 
@@ -356,6 +356,6 @@ def test_a_new_thread_launches_a_kernel_that_answers_in_host_memory():
     with pytest.raises(ConfigError, match="shared memory"):
         module.launcher("echo", 1, 1, 1 << 20, ())
     torch.cuda.synchronize()
-    module.unload()
-    module.unload()
+    module.close()
+    module.close()
     words.close()

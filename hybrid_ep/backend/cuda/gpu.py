@@ -66,11 +66,7 @@ class Gpu:
         return None
 
     def load(self, specs: Sequence[KernelSpec]) -> list[Module]:
-        """Linked kernels are reused, since driver 580 can lose 0.5 MiB whenever it unloads one."""
-        return [
-            Module(cubin, self.device.index, reuse=bool(spec.archives))
-            for spec, cubin in zip(specs, build(specs), strict=True)
-        ]
+        return [Module(cubin, self.device.index) for cubin in build(specs)]
 
     def host_words(self, count: int) -> HostWords:
         with torch.cuda.device(self.device):

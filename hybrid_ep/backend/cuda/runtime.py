@@ -83,7 +83,7 @@ class Runtime:
         except Error as error:
             failure = str(error)
         for module in modules:
-            self._resources.callback(module.unload)
+            self._resources.callback(module.close)
         for rank, theirs in enumerate(self._context.peers.gather(failure, "compiling the kernels")):
             if theirs is not None:
                 raise ConfigError(f"rank {rank} cannot build the kernels: {theirs}")
@@ -139,7 +139,7 @@ class Runtime:
             )
         spec = families_module.kernel_spec(plan, family, self._gpu.arch, block_scaled=True)
         (module,) = self._gpu.load([self._linked.specialise(spec)])
-        self._resources.callback(module.unload)
+        self._resources.callback(module.close)
         self._linked.attach(module)
         self._resources.callback(self._linked.detach, module)
         return module

@@ -43,7 +43,7 @@ class EmulatedModule:
         self._launchers.append(launcher)
         return launcher
 
-    def unload(self):
+    def close(self):
         while self._launchers:
             self._launchers.pop().close()
 

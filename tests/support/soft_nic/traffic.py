@@ -93,7 +93,7 @@ def run(
     call = (*options, state, board.data_ptr())
     launch(0, call)
     _, fault, _, peer, detail, _, wrong_words, messages, nbytes, *_ = board.tolist()
-    module.unload()
+    module.close()
     return Outcome(
         FAULTS[fault], peer, detail, wrong_words, messages, nbytes, Report.of(arenas[SENDER])
     )

@@ -38,7 +38,7 @@ class Transport:
         """Prepares a module that has just been loaded, after the first allocation."""
 
     def detach(self, module: Module) -> None:
-        """Undoes `attach`, before the module is unloaded."""
+        """Undoes `attach`, before the module is closed."""
 
     def close(self, peers_alive: bool) -> None:
         """Called last, after the regions are closed. Collective only if `peers_alive`."""

@@ -65,7 +65,7 @@ class IbgdaTransport(HeapTransport):
     def close(self, peers_alive: bool) -> None:
         if self._module.handle:
             self.world.library.unregister(self._module)
-            self._module.unload()
+            self._module.close()
 
     def _check_started(self) -> None:
         answers = self.ask_all(self._module, "has_queue_pairs")
