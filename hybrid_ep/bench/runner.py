@@ -14,7 +14,7 @@ from hybrid_ep.backend.cuda import link_model
 from hybrid_ep.bench import byte_counts, drop_in, timing, trials
 from hybrid_ep.bench.cases import Case, Catalogue, Workload
 from hybrid_ep.bench.inputs import Inputs
-from hybrid_ep.bench.rank_sync import RankSync, Result, Skip
+from hybrid_ep.bench.rank_sync import RankSync, Result, Skip, WrongResult
 from hybrid_ep.errors import Error
 from hybrid_ep.executor import Executor
 from hybrid_ep.launch.world import World
@@ -106,8 +106,12 @@ class Bench:
             raise Skip("the torch backend has no kernels of its own")
         graph = has_kernels and case.low_latency and case.operation == "round_trip"
         trial = trials.prepare(case, inputs, ep)
-        with link_model.building_with(share):  # Spare slots get their executor on first use.
-            us = timing.check_and_time(self.sync, trial, graph, case.host)
+        try:
+            with link_model.building_with(share):  # Spare slots get their executor on first use.
+                us = timing.check_and_time(self.sync, trial, graph, case.host)
+        except WrongResult:
+            ep.check()  # A call that timed out has written no result, and the cause is a peer's.
+            raise
         ep.check()
         result = {"us": round(us, 1), **asdict(case.work), "backend": ep.backend}
         if has_kernels:

@@ -120,6 +120,33 @@ def test_rows_in_the_wrong_order_are_caught():
         assert result["failed"].startswith("wrong result")
 
 
+def measure_a_step_that_one_rank_leaves(world):
+    import torch
+
+    import tests.backends.emulated  # noqa: F401
+    from hybrid_ep.bench import layer
+    from hybrid_ep.bench.runner import Bench
+
+    def run_out(_):
+        raise torch.OutOfMemoryError
+
+    def swiglu_with_no_room_in_backward(rows, swiglu=layer._swiglu):
+        rows.register_hook(run_out)
+        return swiglu(rows)
+
+    if world.rank == 1:
+        layer._swiglu = swiglu_with_no_room_in_backward
+    topology = Topology(nodes=1, ranks_per_node=2, backend="emulated", kernels={"sms": 2})
+    with Bench(world, topology, model=SMALL, tokens=9, timeout=3) as bench:
+        return bench.measure("layer/step_baseline")
+
+
+def test_what_a_timed_out_call_leaves_is_no_wrong_result():
+    """Rank 0's last combine times out in its kernel, and no later call is there to say so."""
+    result = launch(measure_a_step_that_one_rank_leaves, ranks=2)
+    assert result.get("skipped") == "out of memory on rank 1", result
+
+
 def count_and_observe_links(world):
     from hybrid_ep import Executor
     from hybrid_ep.bench.runner import Bench
