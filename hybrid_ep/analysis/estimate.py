@@ -16,8 +16,11 @@ from hybrid_ep.topology import Topology
 # halfway between a weighted and an unweighted call.
 SM_RATES = {"dispatch": 49.5e9, "combine": 77e9}
 ROW_SECONDS = {"dispatch": 16e-9, "combine": 18e-9}
-FP8_SUMS_FACTORS = {False: 2.2, True: 1.4}
-"""How much longer a combine's SMs take with FP8 sums, by whether the call has forwarders."""
+FP8_SUMS_FACTORS = {False: 1.5, True: 1.4}
+"""How much longer a combine's SMs take with FP8 sums, by whether the call has forwarders.
+
+These are with one copy of the kernel on a GPU. The bench has eight: see docs/formats.md.
+"""
 CAST_SECONDS = {("nvfp4", False): 0.2e-9, ("mxfp8", True): 0.38e-9, ("nvfp4", True): 0.3e-9}
 """A dispatching SM's time for a value, by format and the same. Other casts hide."""
 CALL_SECONDS = 20e-6
