@@ -124,18 +124,13 @@ def measure_a_step_that_one_rank_leaves(world):
     import torch
 
     import tests.backends.emulated  # noqa: F401
-    from hybrid_ep.bench import layer
     from hybrid_ep.bench.runner import Bench
 
     def run_out(_):
         raise torch.OutOfMemoryError
 
-    def swiglu_with_no_room_in_backward(rows, swiglu=layer._swiglu):
-        rows.register_hook(run_out)
-        return swiglu(rows)
-
     if world.rank == 1:
-        layer._swiglu = swiglu_with_no_room_in_backward
+        spoil("dispatch", lambda got: got.x.register_hook(run_out))
     topology = Topology(nodes=1, ranks_per_node=2, backend="emulated", kernels={"sms": 2})
     with Bench(world, topology, model=SMALL, tokens=9, timeout=3) as bench:
         return bench.measure("layer/step_baseline")
